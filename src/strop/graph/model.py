@@ -1,0 +1,61 @@
+"""A model as a graph of primitive operators on statically shaped values."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strop.graph.ops import OPERATORS
+from strop.kernel.stage import Tensor
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor that flows along the graph. It is a constant when it has `data`."""
+
+    shape: tuple[int, ...]
+    dtype: str  # NumPy's name for it
+    data: NDArray[Any] | None = None
+
+
+def constant(data: NDArray[Any]) -> Value:
+    data = np.asarray(data)
+    return Value(data.shape, data.dtype.name, data)
+
+
+@dataclass(eq=False)
+class Node:
+    op: str  # a key of OPERATORS
+    inputs: tuple[Value, ...]
+    attrs: dict[str, Any]  # the operator's keyword arguments: numbers, strings and tuples
+    output: Value
+    layers: tuple[str, ...]  # the model's own names for what this computes
+
+
+def make_node(op: str, inputs: Sequence[Value], layers: Sequence[str] = (), **attrs: Any) -> Node:
+    """A node with a new output value, whose shape and type follow from the operator."""
+    result = OPERATORS[op].define(*(Tensor("x", v.shape, v.dtype) for v in inputs), **attrs)
+    return Node(op, tuple(inputs), attrs, Value(result.shape, result.dtype), tuple(layers))
+
+
+@dataclass
+class Graph:
+    """Nodes are in running order. An output may be any value, even an input or a constant."""
+
+    inputs: dict[str, Value] = field(default_factory=dict)
+    outputs: dict[str, Value] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+
+    def producers(self) -> dict[Value, Node]:
+        return {node.output: node for node in self.nodes}
+
+    def consumers(self) -> defaultdict[Value, list[Node]]:
+        """The nodes that read each value, once for each time that they read it."""
+        readers: defaultdict[Value, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for value in node.inputs:
+                readers[value].append(node)
+        return readers
