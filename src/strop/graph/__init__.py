@@ -1,0 +1,1 @@
+"""The model as a graph: its operators, its passes, and its division into kernels."""

@@ -1,0 +1,46 @@
+"""Scaled dot-product attention, as one kernel so that the scores need never leave the cache."""
+
+import numpy as np
+
+from strop.graph.ops.elementwise import broadcast
+from strop.graph.ops.reduction import softmax_parts
+from strop.graph.ops.registry import operator, require, require_floats
+from strop.kernel.expr import op, total
+from strop.kernel.index import Axis
+from strop.kernel.stage import Tensor, axes_of, copy, stage
+
+
+@operator("attention", "anchor", sets_layout=True)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float,
+    zero_masked_rows: bool = False,
+) -> Tensor:
+    require_floats(q, k, v, mask)
+    fits = q.shape[:-2] == k.shape[:-2] and k.shape[:-1] == v.shape[:-1]
+    require(fits and q.shape[-1] == k.shape[-1], "queries, keys and values do not match")
+    batch = axes_of(q.shape[:-2], "b")
+    query, key = Axis("query", q.shape[-2]), Axis("key", k.shape[-2])
+    depth, column = Axis("depth", q.shape[-1]), Axis("column", v.shape[-1])
+    q, k, v = copy("queries", q), copy("keys", k), copy("values", v)
+
+    score = total(q[*batch, query, depth] * k[*batch, key, depth], [depth]) * scale
+    if mask:
+        full = (*q.shape[:-1], key.extent)
+        require(np.broadcast_shapes(mask.shape, full) == full, "the mask does not fit the scores")
+        score += broadcast(mask, (*batch, query, key))
+    powers, share = softmax_parts(stage("scores", (*batch, query, key), score), len(batch) + 1)
+
+    # Dividing after the product scales a row of results, not the longer row of scores.
+    gain = share[*batch, query]
+    value = total(powers[*batch, query, key] * v[*batch, key, column], [key]) * gain
+    if zero_masked_rows:
+        value = op("where", op("is_nan", gain), 0, value)
+    # Heads go inside queries, where the projection that follows wants them.
+    axes = (*batch[:1], query, *batch[1:], column)
+    shape = (*q.shape[:-1], column.extent)
+    return stage("attention", axes, value, shape=shape, position=(*batch, query, column))

@@ -1,0 +1,142 @@
+"""Convolutions: direct, grouped, depthwise and transposed."""
+
+from collections.abc import Sequence
+from math import prod
+
+from strop.graph.ops import strassen, winograd
+from strop.graph.ops.registry import DIRECT, operator, require, require_floats
+from strop.graph.ops.window import Ints, Pads, bordered, check_geometry, slide, spatial_axes
+from strop.kernel.expr import Expr, branch, const, total
+from strop.kernel.index import Axis, Index, unflatten
+from strop.kernel.stage import Tensor, formula, stage
+
+
+def _algorithms(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    strides: Ints,
+    dilations: Ints,
+    pads: Pads,
+    groups: int,
+) -> Sequence[str]:
+    if groups > 1 or not w.constant or max(strides) > 1:
+        return []
+    if w.shape[2:] == (3, 3) and max(dilations) == 1 and min(w.shape[:2]) >= 8:
+        return list(winograd.TILES)
+    is_pointwise = prod(w.shape[2:]) == 1 and not any(map(any, pads))
+    pixels = x.size // x.shape[1]
+    return [strassen.NAME] if is_pointwise and strassen.applies(pixels, *w.shape[1::-1]) else []
+
+
+def _channel_axes(channels: int, groups: int) -> tuple[tuple[Axis, ...], Index, Index]:
+    """The axes over the output channels, then the group and the channel that they stand for."""
+    g, c = Axis("g", groups), Axis("c", channels // groups)
+    axes = (c,) if groups == 1 else (g,) if c.extent == 1 else (g, c)
+    return axes, g + 0, g * c.extent + c
+
+
+def _check_operands(x: Tensor, w: Tensor, bias: Tensor | None, inputs: int, outputs: int) -> None:
+    require_floats(x, w, bias)
+    require(x.shape[1] == inputs, f"the input has {x.shape[1]} channels and the weights {inputs}")
+    require(bias is None or bias.shape == (outputs,), f"the bias does not have {outputs} values")
+
+
+def _with_bias(value: Expr, bias: Tensor | None, channel: Index) -> Expr:
+    return value + bias[channel] if bias else value
+
+
+@operator("conv", "anchor", algorithms=_algorithms, sets_layout=True)
+def conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    strides: Ints,
+    dilations: Ints,
+    pads: Pads,
+    groups: int,
+    algorithm: str = DIRECT,
+) -> Tensor:
+    window = slide(x, w.shape[2:], strides, dilations, pads)
+    require(groups >= 1 and w.shape[0] % groups == 0, f"the weights do not form {groups} groups")
+    _check_operands(x, w, bias, w.shape[1] * groups, w.shape[0])
+    shape = (x.shape[0], w.shape[0], *(axis.extent for axis in window.outputs))
+    if algorithm == strassen.NAME:
+        return _pointwise_by_strassen(x, w, bias, shape)
+    if algorithm != DIRECT:
+        return winograd.conv(x, w, bias, pads, shape, winograd.TILES[algorithm])
+
+    n, k = Axis("n", x.shape[0]), Axis("k", w.shape[1])
+    channels, group, channel = _channel_axes(w.shape[0], groups)
+    # Weights get a dimension for each axis, so that packing can follow the loops.
+    dims = (*window.taps, k, *channels)
+    weights = stage("weights", dims, w[channel, k, *window.taps], is_copy=True)
+    product = bordered(x, 0)[n, group * k.extent + k, *window.reads] * weights[dims]
+    value = _with_bias(total(product, (*window.taps, k)), bias, channel)
+    name = "depthwise" if groups > 1 and len(channels) == 1 and k.extent == 1 else "conv"
+    axes = (n, *window.outputs, *channels)
+    return stage(name, axes, value, shape=shape, position=(n, channel, *window.outputs))
+
+
+def _pointwise_by_strassen(x: Tensor, w: Tensor, bias: Tensor | None, shape: Ints) -> Tensor:
+    pixels = (shape[0], *shape[2:])
+
+    def place(pixel: Index, channel: Index) -> tuple[Index, ...]:
+        n, *rest = unflatten(pixel, pixels)
+        return (n, channel, *rest)
+
+    rows = formula((prod(pixels), x.shape[1]), x.dtype, lambda i, k: x[place(i, k)])
+    weights = formula(w.shape[1::-1], w.dtype, lambda k, c: w[c, k, *[0] * len(shape[2:])])
+    return strassen.product(rows, weights, shape, place, bias)
+
+
+@operator("conv_transpose", "anchor", sets_layout=True)
+def conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    strides: Ints,
+    dilations: Ints,
+    pads: Pads,
+    output_padding: Ints,
+    groups: int,
+) -> Tensor:
+    """Outputs with the same phase (position modulo the stride) meet the same taps, so each phase
+    is a small ordinary convolution, and no zeros are stuffed between the inputs."""
+    sizes = w.shape[2:]
+    check_geometry(x, sizes, strides, dilations, pads)
+    require(groups >= 1 and w.shape[0] % groups == 0, f"the weights do not form {groups} groups")
+    _check_operands(x, w, bias, w.shape[0], w.shape[1] * groups)
+    dims = range(len(sizes))
+    reach = [(sizes[d] - 1) * dilations[d] + 1 for d in dims]
+    extents = [
+        (x.shape[2 + d] - 1) * strides[d] + reach[d] + output_padding[d] - sum(pads[d])
+        for d in dims
+    ]
+    require(min(extents) >= 1, "the padding leaves no output")
+    first = [pads[d][0] // strides[d] for d in dims]
+    cells = spatial_axes([(extents[d] + pads[d][0] - 1) // strides[d] + 1 - first[d] for d in dims])
+    phases = spatial_axes(strides, "p")
+    taps = spatial_axes([-(-reach[d] // strides[d]) for d in dims], "k")
+
+    n, k = Axis("n", x.shape[0]), Axis("k", w.shape[0] // groups)
+    channels, group, channel = _channel_axes(w.shape[1] * groups, groups)
+    offsets = [taps[d] * strides[d] + phases[d] for d in dims]
+    source = group * k.extent + k
+    weight = w[source, channel - group * w.shape[1], *(offsets[d] // dilations[d] for d in dims)]
+    for d in dims:
+        weight = branch(offsets[d] % dilations[d], 0, 1, weight, const(0))
+        weight = branch(offsets[d], 0, reach[d], weight, const(0))
+    weight_axes = (*phases, *taps, k, *channels)
+    weights = stage("weights", weight_axes, weight, is_copy=True)
+
+    reads = [cells[d] + first[d] - taps[d] for d in dims]
+    product = bordered(x, 0)[n, source, *reads] * weights[weight_axes]
+    value = _with_bias(total(product, (*taps, k)), bias, channel)
+    at = [(cells[d] + first[d]) * strides[d] + phases[d] - pads[d][0] for d in dims]
+    axes = (n, *(axis for pair in zip(cells, phases, strict=True) for axis in pair), *channels)
+    shape = (n.extent, w.shape[1] * groups, *extents)
+    return stage("conv_transpose", axes, value, shape=shape, position=(n, channel, *at))

@@ -1,0 +1,111 @@
+"""Operators that move elements and compute nothing."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strop.graph.ops.elementwise import broadcast
+from strop.graph.ops.registry import operator, require
+from strop.kernel.expr import Expr, branch, const
+from strop.kernel.index import Index, Lookup, flatten, unflatten
+from strop.kernel.stage import Tensor, axes_of, formula, stage
+
+Shape = tuple[int, ...]
+
+
+def _reshaped(at: Sequence[Index], source: Shape, shape: Shape) -> tuple[Index, ...]:
+    """Where an element goes. Runs of dimensions that hold the same elements are kept apart."""
+    result: list[Index] = []
+    start = 0
+    for stop in range(1, len(source) + 1):
+        size = prod(source[start:stop])
+        ends = range(len(result), len(shape) + 1)
+        end = next((e for e in ends if prod(shape[len(result) : e]) == size), None)
+        if end is not None:
+            flat = flatten(at[start:stop], source[start:stop])
+            result += unflatten(flat, shape[len(result) : end])
+            start = stop
+    return (*result, *unflatten(0, shape[len(result) :]))
+
+
+@operator("reshape", "view", fold=lambda x, shape: x.reshape(shape), forward=_reshaped)
+def reshape(x: Tensor, *, shape: Shape) -> Tensor:
+    require(prod(shape) == x.size, f"cannot reshape {list(x.shape)} to {list(shape)}")
+    return formula(shape, x.dtype, lambda *at: x[_reshaped(at, shape, x.shape)])
+
+
+@operator(
+    "transpose",
+    "view",
+    fold=lambda x, perm: x.transpose(perm),
+    forward=lambda at, source, perm: tuple(at[dim] for dim in perm),
+)
+def transpose(x: Tensor, *, perm: Shape) -> Tensor:
+    require(sorted(perm) == list(range(len(x.shape))), f"{list(perm)} is not an order of the axes")
+    back = [perm.index(dim) for dim in range(len(perm))]
+    shape = [x.shape[dim] for dim in perm]
+    return formula(shape, x.dtype, lambda *at: x[tuple(at[dim] for dim in back)])
+
+
+def _fold_slice(x: NDArray[Any], starts: Shape, steps: Shape, shape: Shape) -> Any:
+    view = x[tuple(slice(start, None, step) for start, step in zip(starts, steps, strict=True))]
+    return view[tuple(map(slice, shape))]
+
+
+@operator("slice", "view", fold=_fold_slice)
+def strided_slice(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Tensor:
+    for start, step, count, extent in zip(starts, steps, shape, x.shape, strict=True):
+        ends = (start, start + step * (count - 1)) if count else ()
+        require(all(0 <= end < extent for end in ends), "the slice reaches outside its input")
+
+    def element(*at: Index) -> Expr:
+        return x[tuple(i * step + start for i, start, step in zip(at, starts, steps, strict=True))]
+
+    return formula(shape, x.dtype, element)
+
+
+@operator("expand", "view", fold=lambda x, shape: np.broadcast_to(x, shape))
+def expand(x: Tensor, *, shape: Shape) -> Tensor:
+    fits = np.broadcast_shapes(x.shape, shape) == tuple(shape)
+    require(fits, f"cannot expand {list(x.shape)} to {list(shape)}")
+    return formula(shape, x.dtype, lambda *at: broadcast(x, at))
+
+
+@operator("concat", "anchor", fold=lambda *parts, axis: np.concatenate(parts, axis))
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    """Compiled models never run this stage: each part is written straight into its place."""
+    before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
+    for part in parts:
+        fits = axis < len(part.shape) and part.shape == (*before, part.shape[axis], *after)
+        require(fits and part.dtype == parts[0].dtype, "the parts differ in shape or type")
+    axes = axes_of((*before, sum(part.shape[axis] for part in parts), *after))
+    value: Expr = const(0, parts[0].dtype)
+    start = 0
+    for part in parts:
+        element = part[(*axes[:axis], axes[axis] - start, *axes[axis + 1 :])]
+        value = branch(axes[axis], start, start + part.shape[axis], element, value)
+        start += part.shape[axis]
+    return stage("concat", axes, value)
+
+
+@operator("pad", "anchor")
+def pad(x: Tensor, *, pads: tuple[tuple[int, int], ...], value: float) -> Tensor:
+    axes = axes_of([extent + sum(pair) for extent, pair in zip(x.shape, pads, strict=True)])
+    at = tuple(axis - before for axis, (before, _) in zip(axes, pads, strict=True))
+    element = x[at]
+    for index, extent in zip(at, x.shape, strict=True):
+        element = branch(index, 0, extent, element, const(value, x.dtype))
+    return stage("pad", axes, element)
+
+
+@operator("gather", "anchor", fold=lambda x, indices, axis: np.take(x, indices, axis))
+def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    require(indices.dtype in ("int32", "int64"), "the indices are not integers")
+    require(axis < len(x.shape), f"the input has no axis {axis}")
+    axes = axes_of((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    end = axis + len(indices.shape)
+    row = Lookup(indices[axes[axis:end]], x.shape[axis])
+    return stage("gather", axes, x[(*axes[:axis], row, *axes[end:])])

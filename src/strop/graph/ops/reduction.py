@@ -1,0 +1,72 @@
+"""Reductions, and the normalisations built from them."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+from strop.graph.ops.registry import operator, require, require_floats
+from strop.kernel.expr import Expr, op, reduce, total
+from strop.kernel.index import Axis
+from strop.kernel.stage import Tensor, axes_of, stage
+
+_COMBINERS = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
+
+
+def _split_axes(x: Tensor, dims: Sequence[int]) -> tuple[tuple[Axis, ...], list[Axis], list[Axis]]:
+    """All the axes of `x`, those that stay, and those that are reduced."""
+    require(all(0 <= dim < len(x.shape) for dim in dims), "an axis is out of range")
+    every = axes_of(x.shape)
+    kept = [axis for dim, axis in enumerate(every) if dim not in dims]
+    return every, kept, [axis for axis in every if axis not in kept]
+
+
+@operator("reduce", "anchor")
+def reduction(x: Tensor, *, kind: str, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    require(x.dtype != "bool", "cannot reduce bool values")
+    every, kept, over = _split_axes(x, axes)
+    value = reduce(_COMBINERS[kind], x[every], over)
+    if kind == "mean":
+        require_floats(x)
+        value = value / prod(axis.extent for axis in over)
+    if keepdims:
+        kept = [axis if axis in kept else Axis(f"one{axis.name}", 1) for axis in every]
+    return stage(kind, kept, value)
+
+
+def softmax_parts(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """exp(x - its peak along `axis`), and the reciprocal of that tensor's sum along `axis`."""
+    every, kept, over = _split_axes(x, [axis])
+    # "larger" may drop a NaN, but the NaN still reaches the whole row through the sum.
+    peak = stage("peak", kept, reduce("larger", x[every], over))
+    powers = stage("powers", every, op("exp_negative", x[every] - peak[tuple(kept)]))
+    return powers, stage("share", kept, 1 / total(powers[every], over))
+
+
+@operator("softmax", "anchor")
+def softmax(x: Tensor, *, axis: int) -> Tensor:
+    require_floats(x)
+    powers, share = softmax_parts(x, axis)
+    every, kept, _ = _split_axes(x, [axis])
+    return stage("softmax", every, powers[every] * share[tuple(kept)])
+
+
+def _normalise(name: str, x: Tensor, axis: int, epsilon: float, centred: bool) -> Tensor:
+    require_floats(x)
+    every, kept, over = _split_axes(x, range(axis, len(x.shape)))
+
+    def averaged(name: str, term: Expr, finish: Callable[[Expr], Expr]) -> Expr:
+        return stage(name, kept, finish(total(term, over) / prod(x.shape[axis:])))[tuple(kept)]
+
+    # Two passes: the mean of squares less the squared mean cancels when the mean is large.
+    value = x[every] - averaged("mean", x[every], lambda mean: mean) if centred else x[every]
+    gain = averaged("gain", value * value, lambda mean: 1 / op("sqrt", mean + epsilon))
+    return stage(name, every, value * gain)
+
+
+@operator("layer_norm", "anchor")
+def layer_norm(x: Tensor, *, axis: int, epsilon: float) -> Tensor:
+    return _normalise("layer_norm", x, axis, epsilon, centred=True)
+
+
+@operator("rms_norm", "anchor")
+def rms_norm(x: Tensor, *, axis: int, epsilon: float) -> Tensor:
+    return _normalise("rms_norm", x, axis, epsilon, centred=False)

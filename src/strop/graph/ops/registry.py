@@ -1,0 +1,54 @@
+"""The table of operators."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from strop.kernel.index import Index
+from strop.kernel.stage import Tensor
+
+Definition = TypeVar("Definition", bound=Callable[..., Tensor])
+DIRECT = "direct"
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`define` and the other functions take the node's attributes as keyword arguments.
+
+    A map computes each element from the same element of its inputs, and a view only renames
+    elements. Both return formulas, and fuse freely. An anchor returns a stage.
+    """
+
+    define: Callable[..., Tensor]
+    kind: Literal["map", "view", "anchor"]
+    # The same on NumPy arrays, where the evaluator would be too slow for constant folding.
+    fold: Callable[..., Any] | None = None
+    # Other values of `define`'s `algorithm` argument that apply to these inputs.
+    algorithms: Callable[..., Sequence[str]] | None = None
+    # For a view that keeps every element once: where (indices, input shape) ends up.
+    forward: Callable[..., tuple[Index, ...]] | None = None
+    # Whether the stage's own axis order, not its input's layout, decides the output's layout.
+    sets_layout: bool = False
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(
+    name: str, kind: Literal["map", "view", "anchor"], **traits: Any
+) -> Callable[[Definition], Definition]:
+    def register(define: Definition) -> Definition:
+        OPERATORS[name] = Operator(define, kind, **traits)
+        return define
+
+    return register
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise ValueError(complaint)
+
+
+def require_floats(*tensors: Tensor | None) -> None:
+    for tensor in filter(None, tensors):
+        require(tensor.dtype == "float32", f"only float32 is supported here, not {tensor.dtype}")

@@ -1,0 +1,64 @@
+"""The geometry that convolutions and pooling share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from strop.graph.ops.registry import require
+from strop.kernel.index import Axis, Index
+from strop.kernel.stage import Tensor, with_border
+
+Ints = tuple[int, ...]
+Pads = tuple[tuple[int, int], ...]
+
+
+def spatial_axes(extents: Sequence[int], prefix: str = "") -> tuple[Axis, ...]:
+    names = "zyx"[3 - len(extents) :]
+    return tuple(Axis(prefix + name, extent) for name, extent in zip(names, extents, strict=True))
+
+
+def channels_last(rank: int) -> Ints:
+    return (0, *range(2, rank), 1)
+
+
+def bordered(x: Tensor, border: float) -> Tensor:
+    return with_border(x, border, channels_last(len(x.shape)))
+
+
+def check_geometry(x: Tensor, window: Ints, strides: Ints, dilations: Ints, pads: Pads) -> None:
+    rank = len(x.shape) - 2
+    require(1 <= rank <= 3, "only 1 to 3 spatial dimensions are supported")
+    lengths = {len(values) for values in (window, strides, dilations, pads)}
+    require(lengths == {rank}, f"the window does not have the input's {rank} spatial dimensions")
+    require(
+        min(*window, *strides, *dilations) >= 1, "sizes, strides and dilations must be positive"
+    )
+    require(min(map(min, pads)) >= 0, "padding cannot be negative")
+
+
+@dataclass(frozen=True)
+class Window:
+    """At output position `outputs`, the tap `taps` reads the input at `reads`."""
+
+    outputs: tuple[Axis, ...]
+    taps: tuple[Axis, ...]
+    reads: tuple[Index, ...]
+
+
+def slide(
+    x: Tensor, window: Ints, strides: Ints, dilations: Ints, pads: Pads, ceil_mode: bool = False
+) -> Window:
+    check_geometry(x, window, strides, dilations, pads)
+    counts = []
+    for extent, size, stride, dilation, (before, after) in zip(
+        x.shape[2:], window, strides, dilations, pads, strict=True
+    ):
+        slack = extent + before + after - (size - 1) * dilation - 1
+        count = (slack + (stride - 1 if ceil_mode else 0)) // stride + 1
+        if ceil_mode and (count - 1) * stride >= extent + before:
+            count -= 1  # no window may start in the trailing padding
+        require(count >= 1, "the window is larger than the padded input")
+        counts.append(count)
+    outputs, taps = spatial_axes(counts), spatial_axes(window, "k")
+    steps = zip(outputs, taps, strides, dilations, pads, strict=True)
+    reads = tuple(at * stride + tap * dilation - pad[0] for at, tap, stride, dilation, pad in steps)
+    return Window(outputs, taps, reads)

@@ -1,0 +1,95 @@
+"""Winograd's F(m, 3) convolution: an m x m tile of outputs from (m + 2)^2 products, not 9 m^2.
+
+It interpolates at zero, at pairs of opposite points, and at infinity. Opposite points share their
+even and odd sums, which halves the work of each transform.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from math import prod
+
+from numpy.polynomial.polynomial import polyfromroots
+
+from strop.graph.ops.window import Ints, Pads, bordered
+from strop.kernel.expr import Expr, pick, total
+from strop.kernel.index import Axis, unflatten
+from strop.kernel.stage import Tensor, stage
+
+TILES = {"winograd2": 2, "winograd4": 4, "winograd6": 6}
+# The positive point of each pair. They are exact in binary and lie near 1, which keeps errors low.
+_POINTS = {2: (1.0,), 4: (0.625, 1.5), 6: (0.5, 1.0, 2.0)}
+
+
+def _weighted(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
+    """A sum of products with zeros dropped and ones folded. A bare term goes first, so that
+    each of the others is one fused multiply-add."""
+    pairs = [(float(f), v) for f, v in zip(factors, values, strict=True) if abs(f) > 1e-12]
+    pairs.sort(key=lambda pair: pair[0] != 1)
+    terms = [value if factor == 1 else value * factor for factor, value in pairs]
+    return reduce(Expr.__add__, terms)
+
+
+def _roots(tile: int) -> list[float]:
+    return [0.0, *(sign * point for point in _POINTS[tile] for sign in (1, -1))]
+
+
+def _transform_input(tile: int, d: Sequence[Expr]) -> list[Expr]:
+    roots = _roots(tile)
+    results = [_weighted(polyfromroots(roots[1:]).tolist(), d[:-1])]
+    for point in _POINTS[tile]:
+        # The polynomial for +point or -point is this odd one times (x + point) or (x - point).
+        shared = polyfromroots([root for root in roots if abs(root) != point]).tolist()
+        even, odd = _weighted(shared, d[1:-1]), _weighted(shared, d[:-2])
+        results += [_weighted((1, sign * point), (even, odd)) for sign in (1, -1)]
+    return [*results, _weighted(polyfromroots(roots).tolist(), d)]
+
+
+def _transform_weights(tile: int, g: Sequence[Expr]) -> list[Expr]:
+    roots = _roots(tile)
+    results = []
+    for root in roots:
+        norm = prod(root - other for other in roots if other != root)
+        results.append(_weighted([root**power / norm for power in range(3)], g))
+    return [*results, g[2]]
+
+
+def _transform_output(tile: int, m: Sequence[Expr]) -> list[Expr]:
+    pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
+    by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    return [
+        _weighted(
+            [power == 0, *(point**power for point in _POINTS[tile]), power == tile - 1],
+            [m[0], *by_parity[power % 2], m[-1]],
+        )
+        for power in range(tile)
+    ]
+
+
+def conv(x: Tensor, w: Tensor, bias: Tensor | None, pads: Pads, shape: Ints, tile: int) -> Tensor:
+    size = tile + 2
+    grid = (shape[0], -(-shape[2] // tile), -(-shape[3] // tile))
+    t, c, k = Axis("t", prod(grid)), Axis("c", shape[1]), Axis("k", x.shape[1])
+    a, b, i, j = Axis("a", size), Axis("b", size), Axis("i", tile), Axis("j", tile)
+    n, row, column = unflatten(t, grid)
+
+    kx = Axis("kx", 3)
+    taps = _transform_weights(tile, [w[c, k, ky, kx] for ky in range(3)])
+    halfway = stage("weight_columns", (a, kx, k, c), pick(a, taps))
+    taps = _transform_weights(tile, [halfway[a, tap, k, c] for tap in range(3)])
+    weights = stage("weights", (a, b, k, c), pick(b, taps))
+
+    padded = bordered(x, 0)
+    top, left = row * tile - pads[0][0], column * tile - pads[1][0]
+    inputs = _transform_input(tile, [padded[n, k, top + y, left + b] for y in range(size)])
+    halfway = stage("input_columns", (t, b, a, k), pick(a, inputs))
+    inputs = _transform_input(tile, [halfway[t, y, a, k] for y in range(size)])
+    spread = stage("spread", (a, b, t, k), pick(b, inputs))
+
+    m = stage("products", (a, b, t, c), total(spread[a, b, t, k] * weights[a, b, k, c], [k]))
+
+    outputs = _transform_output(tile, [m[y, b, t, c] for y in range(size)])
+    halfway = stage("output_columns", (t, b, i, c), pick(i, outputs))
+    value = pick(j, _transform_output(tile, [halfway[t, y, i, c] for y in range(size)]))
+    position = (n, c, row * tile + i, column * tile + j)
+    value = value + bias[c] if bias else value
+    return stage("winograd", (t, i, j, c), value, shape=shape, position=position)

@@ -1,0 +1,1 @@
+"""What to compute: index arithmetic, expressions, stages and kernels."""

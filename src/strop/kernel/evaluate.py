@@ -1,0 +1,140 @@
+"""Evaluates stages with NumPy, for tests and small constants. It is far too slow for weights."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strop.kernel.expr import Branch, Const, Expr, IndexValue, Load, Op, Reduce
+from strop.kernel.index import Axis, Index, Inside, Lookup, Quotient, Remainder
+from strop.kernel.kernel import stages_behind
+from strop.kernel.stage import Stage, Tensor
+
+Array = NDArray[Any]
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "larger": np.maximum,
+    "equal": np.equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "is_nan": np.isnan,
+    "logical_and": np.logical_and,
+    "logical_or": np.logical_or,
+    "logical_not": np.logical_not,
+    "where": np.where,
+    "cast": np.asarray,
+    "exp": np.exp,
+    "exp_negative": np.exp,
+    "erf": _erf,
+    "tanh": np.tanh,
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu": lambda x: 0.5 * x * (1 + _erf(x / math.sqrt(2))),
+    "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
+}
+
+
+def evaluate(output: Tensor, operands: Mapping[Tensor, Array]) -> Array:
+    """The contents of `output`. Raises IndexError if a looked-up index is out of range."""
+    arrays = dict(operands)
+    with np.errstate(all="ignore"):
+        for tensor in stages_behind(output):
+            assert tensor.stage
+            arrays[tensor] = _Grid(tensor.stage, arrays).fill(tensor)
+    return arrays[output]
+
+
+class _Grid:
+    """Values at every point of a stage's axes at once, reduction axes last."""
+
+    def __init__(self, stage: Stage, arrays: Mapping[Tensor, Array]) -> None:
+        self.stage, self.arrays = stage, arrays
+        axes = stage.axes + stage.reduce_axes
+        self.shape = tuple(axis.extent for axis in axes)
+        self.points = dict(zip(axes, np.indices(self.shape, sparse=True), strict=True))
+        self.values: dict[Expr, Array] = {}
+
+    def fill(self, tensor: Tensor) -> Array:
+        shape = self.shape[: len(self.stage.axes)] + (1,) * len(self.stage.reduce_axes)
+        stored = np.ones(shape, bool)
+        for limit in self.stage.limits:
+            stored = stored & self.holds(limit)
+        at = tuple(np.broadcast_to(self.index(i), shape)[stored] for i in self.stage.position)
+        values = np.broadcast_to(self.value(self.stage.value), shape)[stored]
+        result = np.empty(tensor.shape, tensor.dtype)
+        result[at] = values if at else values[0]
+        return result
+
+    def index(self, index: Index) -> Any:
+        result: Any = index.offset
+        for atom, factor in index.terms:
+            if isinstance(atom, Axis):
+                term = self.points[atom]
+            elif isinstance(atom, Quotient):
+                term = self.index(atom.index) // atom.divisor
+            elif isinstance(atom, Remainder):
+                term = self.index(atom.index) % atom.divisor
+            else:
+                assert isinstance(atom, Lookup)
+                term = np.arange(atom.extent)[self.value(atom.value)]
+            result = result + factor * term
+        return result
+
+    def holds(self, condition: Inside) -> Any:
+        index = self.index(condition.index)
+        return (condition.start <= index) & (index < condition.stop)
+
+    def value(self, expr: Expr) -> Array:
+        if expr not in self.values:
+            self.values[expr] = np.asarray(self._compute(expr)).astype(expr.dtype, copy=False)
+        return self.values[expr]
+
+    def _compute(self, expr: Expr) -> Any:
+        if isinstance(expr, Const):
+            return expr.value
+        if isinstance(expr, IndexValue):
+            return self.index(expr.index)
+        if isinstance(expr, Load):
+            return self._read(expr)
+        if isinstance(expr, Op):
+            return FUNCTIONS[expr.name](*map(self.value, expr.children))
+        if isinstance(expr, Branch):
+            return np.where(self.holds(expr.condition), *map(self.value, expr.children[:2]))
+        assert isinstance(expr, Reduce)
+        terms = np.broadcast_to(self.value(expr.children[0]), self.shape)
+        if expr.dtype == "float32":
+            terms = terms.astype(np.float64)
+        over = tuple(range(len(self.stage.axes), len(self.shape)))
+        combine: Any = FUNCTIONS[expr.name]
+        return combine.reduce(terms, axis=over, keepdims=True)
+
+    def _read(self, read: Load) -> Any:
+        # Both sides of a branch are evaluated here, so indices may stray and are clipped.
+        tensor = read.tensor
+        pairs = list(zip(read.at, tensor.shape, strict=True))
+        values = self.arrays[tensor][tuple(np.clip(self.index(i), 0, n - 1) for i, n in pairs)]
+        if tensor.border is not None:
+            for index, extent in pairs:
+                values = np.where(self.holds(Inside(index, 0, extent)), values, tensor.border)
+        return values
