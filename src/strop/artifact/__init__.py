@@ -1,0 +1,1 @@
+"""A compiled model: its plan, its file, and running it in this process."""

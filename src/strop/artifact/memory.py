@@ -1,0 +1,52 @@
+"""Memory for weights: page-aligned, with slack for a vector load that overhangs the end."""
+
+import mmap
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+SLACK_BYTES = 64  # STROP_SLACK in runtime.h
+
+_HUGE_PAGE = 2 << 20
+_WORTH_HUGE_PAGES = 256 << 10
+
+
+class _Pages(mmap.mmap):
+    """Marks memory that came from this module, which the runtime can use where it lies."""
+
+
+def has_huge_pages() -> bool:
+    try:
+        return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+    except OSError:
+        return False
+
+
+def allocate_weights(size: int) -> NDArray[np.uint8]:
+    """Zeroed bytes, in huge pages where the system gives them, that a Runner will not copy."""
+    if size < _WORTH_HUGE_PAGES:
+        return np.ndarray(size, np.uint8, _Pages(-1, size + SLACK_BYTES, mmap.MAP_PRIVATE))
+    whole_pages = -(-(size + SLACK_BYTES) // _HUGE_PAGE)
+    pages = _Pages(-1, (whole_pages + 1) * _HUGE_PAGE, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    start = -np.frombuffer(pages, np.uint8).ctypes.data % _HUGE_PAGE
+    return np.ndarray(size, np.uint8, pages, start)
+
+
+def map_weights(descriptor: int, offset: int, size: int) -> NDArray[np.uint8]:
+    """Weights left in their file, which must hold the slack after them."""
+    pages = _Pages(descriptor, size + SLACK_BYTES, access=mmap.ACCESS_COPY, offset=offset)
+    return np.ndarray(size, np.uint8, pages)
+
+
+def placed_weights(weights: NDArray[np.uint8] | None, size: int) -> NDArray[np.uint8]:
+    """`weights` itself if it came from this module, or else a copy that does."""
+    if weights is not None and isinstance(weights.base, _Pages):
+        return weights
+    placed = allocate_weights(size)
+    if weights is not None:
+        placed[:] = weights
+    return placed

@@ -1,0 +1,132 @@
+"""Running a program in this process."""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strop.artifact.memory import placed_weights
+from strop.artifact.plan import Program, encode_plan
+from strop.errors import ArtifactError, InputError, UsageError
+from strop.target.cpu import check_threads
+from strop.target.runtime import runtime_library
+
+_BAD_INDEX = 1  # STROP_BAD_INDEX in runtime.h
+
+_open_runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
+
+
+class KernelStatusError(InputError):
+    """The kernel of plan call number `call` refused its data. Prepare calls count from below 0."""
+
+    def __init__(self, status: int, call: int) -> None:
+        self.status = status
+        self.call = call
+        self.cause = "an index is out of range" if status == _BAD_INDEX else f"status {status}"
+        super().__init__(f"{self.cause} in call {call} of the plan")
+
+
+class Runner:
+    """A program with its arena and threads. Calls from several Python threads take turns.
+
+    `program` is the one given, with its weights where the runtime reads them: keep that one
+    and drop the original, so as not to hold the weights twice.
+    """
+
+    def __init__(self, program: Program, threads: int) -> None:
+        self.threads = check_threads(threads)
+        self._library = _library()
+        self._run = self._library.strop_python_run
+        self._lock = threading.Lock()
+        try:
+            weights = placed_weights(program.weights, program.plan.weights_bytes)
+        except OSError as error:
+            raise ArtifactError(f"no memory for the model's weights: {error.strerror}") from error
+        self.program = dataclasses.replace(program, weights=weights)
+        self._handle: int | None = self._open(weights)
+        self._release = weakref.finalize(self, self._library.strop_python_close, self._handle)
+        self._release.atexit = False  # A daemon thread may still be running the model.
+        _open_runners.add(self)
+
+    def _open(self, weights: NDArray[np.uint8]) -> int:
+        table, code = encode_plan(self.program.plan), self.program.code
+        problem = ctypes.c_char_p()
+        handle: int | None = self._library.strop_python_open(
+            table, len(table), code, len(code), weights.ctypes.data, self.threads, problem
+        )
+        if handle is None:
+            raise ArtifactError(f"cannot load the model: {(problem.value or b'').decode()}")
+        return handle
+
+    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
+        """Fill `outputs`. Every array must be C-contiguous and of the size that the plan says."""
+        self.run_arrays([*inputs, *outputs])
+
+    def run_arrays(self, arrays: list[NDArray[Any]], seconds: int | None = None) -> None:
+        """`run`, for a list of the inputs and then the outputs."""
+        with self._lock:
+            if self._handle is None:
+                raise UsageError("the model is closed", remedy="load it again")
+            status = self._run(self._handle, arrays, seconds)
+            if status:
+                call = self._library.strop_python_failed_call(self._handle)
+                raise KernelStatusError(status, call)
+
+    def profile(
+        self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
+    ) -> list[float]:
+        """Run once, and return the seconds that each of the plan's calls took."""
+        seconds = (ctypes.c_double * len(self.program.plan.calls))()
+        self.run_arrays([*inputs, *outputs], ctypes.addressof(seconds))
+        return list(seconds)
+
+    def close(self) -> None:
+        """Wait for a run in progress, then free the threads and the arena."""
+        with self._lock:
+            self._handle = None
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _recover_from_fork(self) -> None:
+        """The child has neither the pool's threads nor the one that may have held the lock."""
+        self._lock = threading.Lock()
+        if self._handle is not None:
+            self._library.strop_python_after_fork(self._handle)
+
+
+def _after_fork() -> None:
+    for runner in _open_runners:
+        runner._recover_from_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+@functools.cache
+def _library() -> ctypes.PyDLL:
+    library = runtime_library()
+    pointer, size, text = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
+    opening = [text, size, text, size, pointer, ctypes.c_int, ctypes.POINTER(text)]
+    signatures: dict[str, tuple[Any, list[Any]]] = {
+        "strop_python_open": (pointer, opening),
+        "strop_python_run": (ctypes.c_int, [pointer, ctypes.py_object, pointer]),
+        "strop_python_failed_call": (ctypes.c_int, [pointer]),
+        "strop_python_after_fork": (None, [pointer]),
+        "strop_python_close": (None, [pointer]),
+    }
+    for name, (result, arguments) in signatures.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library

@@ -1,0 +1,184 @@
+/* The thread pool.
+
+   A job's tasks are dealt out as one contiguous share for each thread, so that the same thread
+   meets the same data from one layer to the next. A thread takes from the front of its own share,
+   then from the back of the others'. The job is over when its tasks are, so a worker that is
+   asleep or descheduled delays nobody unless it is in the middle of a task. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime.h"
+
+enum {
+  APART = 128, /* Two cache lines, because processors fetch them in pairs. */
+  SPINS_PER_CLOCK_READ = 64,
+  YIELD_AFTER_NS = 30000,
+  SLEEP_AFTER_NS = 2000000,
+};
+
+typedef struct {
+  /* The unclaimed tasks: the first in the low half, the end in the high half. `job` is read only
+     after a successful claim, so a claim made with an old but equal value is still right. */
+  _Alignas(APART) _Atomic uint64_t tasks;
+  const strop_job *job;
+  strop_pool *pool;
+  strop_thread thread;
+} task_share;
+
+struct strop_pool {
+  _Alignas(APART) atomic_uint unfinished;
+  atomic_int status;
+
+  _Alignas(APART) atomic_uint phase; /* Odd between begin and end. */
+  atomic_uint sleepers;
+  atomic_bool stopping;
+
+  _Alignas(APART) int threads;
+  int started;   /* Counts the caller, once the workers have been started. */
+  bool crowded;  /* More threads than cores. */
+  task_share shares[];
+};
+
+static uint64_t task_range(uint32_t begin, uint32_t end) { return (uint64_t)end << 32 | begin; }
+
+static bool has_tasks(task_share *share) {
+  uint64_t range = atomic_load_explicit(&share->tasks, memory_order_relaxed);
+  return (uint32_t)range < range >> 32;
+}
+
+/* Claim and run half of what is left in a share: few calls, and small ones near the end. */
+static uint32_t run_some(strop_pool *pool, task_share *share, int self) {
+  bool own = share == &pool->shares[self];
+  uint64_t range = atomic_load_explicit(&share->tasks, memory_order_relaxed), rest;
+  uint32_t first, count;
+  do {
+    uint32_t begin = (uint32_t)range, end = (uint32_t)(range >> 32);
+    if (begin == end) return 0;
+    count = end - begin > 1 ? (end - begin) / 2 : 1;
+    first = own ? begin : end - count;
+    rest = own ? task_range(begin + count, end) : task_range(begin, first);
+  } while (!atomic_compare_exchange_weak_explicit(&share->tasks, &range, rest, memory_order_acquire,
+                                                  memory_order_relaxed));
+
+  const strop_job *job = share->job;
+  char *scratch = job->scratch + self * job->scratch_stride;
+  int32_t status = job->kernel(job->buffers, scratch, first, first + count, NULL);
+  if (status) atomic_store_explicit(&pool->status, status, memory_order_relaxed);
+  return count;
+}
+
+static void run_all_available(strop_pool *pool, int self) {
+  for (int step = 0; step < pool->threads; step++) {
+    task_share *share = &pool->shares[(self + step) % pool->threads];
+    uint32_t done = 0;
+    for (uint32_t count; (count = run_some(pool, share, self));) done += count;
+    if (done) atomic_fetch_sub_explicit(&pool->unfinished, done, memory_order_release);
+  }
+}
+
+typedef struct {
+  unsigned spins;
+  int64_t since;
+} spin_wait;
+
+/* One turn of waiting. Now and then it returns how long the wait has been, and otherwise 0.
+   A long wait offers the core to others, who may include the thread that is waited for. */
+static int64_t spin(strop_pool *pool, spin_wait *wait) {
+  strop_relax();
+  if (++wait->spins % SPINS_PER_CLOCK_READ) return 0;
+  int64_t now = strop_now();
+  if (!wait->since) wait->since = now;
+  if (pool->crowded || now - wait->since > YIELD_AFTER_NS) strop_thread_yield();
+  return now - wait->since;
+}
+
+/* Returns false when the pool is stopping. */
+static bool await_tasks(strop_pool *pool, task_share *share) {
+  spin_wait wait = {0};
+  while (!has_tasks(share)) {
+    int64_t waited = spin(pool, &wait);
+    if (!waited) continue;
+    unsigned phase = atomic_load(&pool->phase);
+    if (atomic_load(&pool->stopping)) return false;
+    if (waited > SLEEP_AFTER_NS && phase % 2 == 0) {
+      atomic_fetch_add(&pool->sleepers, 1);
+      strop_sleep_on(&pool->phase, phase);
+      atomic_fetch_sub(&pool->sleepers, 1);
+      wait = (spin_wait){0};
+    }
+  }
+  return true;
+}
+
+static void *pool_worker(void *argument) {
+  task_share *share = argument;
+  strop_pool *pool = share->pool;
+  while (await_tasks(pool, share)) run_all_available(pool, (int)(share - pool->shares));
+  return NULL;
+}
+
+static size_t pool_bytes(int threads) { return sizeof(strop_pool) + threads * sizeof(task_share); }
+
+static void reset_pool(strop_pool *pool, int threads) {
+  memset(pool, 0, pool_bytes(threads));
+  pool->threads = threads;
+  for (int i = 0; i < threads; i++) pool->shares[i].pool = pool;
+}
+
+strop_pool *strop_pool_create(int threads) {
+  void *pool;
+  if (threads < 1 || threads > STROP_MOST_THREADS) return NULL;
+  if (posix_memalign(&pool, APART, pool_bytes(threads)) != 0) return NULL;
+  reset_pool(pool, threads);
+  return pool;
+}
+
+void strop_pool_after_fork(strop_pool *pool) { reset_pool(pool, pool->threads); }
+
+void strop_pool_destroy(strop_pool *pool) {
+  if (!pool) return;
+  atomic_store(&pool->stopping, true);
+  atomic_fetch_add(&pool->phase, 1);
+  strop_wake_all(&pool->phase);
+  for (int i = 1; i < pool->started; i++) strop_thread_join(pool->shares[i].thread);
+  free(pool);
+}
+
+/* If the system refuses a thread, the others take over its share. */
+static void start_workers(strop_pool *pool) {
+  pool->crowded = pool->threads > 1 && pool->threads > strop_usable_cores();
+  for (pool->started = 1; pool->started < pool->threads; pool->started++) {
+    task_share *share = &pool->shares[pool->started];
+    if (!strop_thread_start(&share->thread, pool_worker, share)) break;
+  }
+}
+
+void strop_pool_begin(strop_pool *pool) {
+  if (!pool->started) start_workers(pool);
+  atomic_fetch_add(&pool->phase, 1);
+  if (atomic_load(&pool->sleepers)) strop_wake_all(&pool->phase);
+}
+
+void strop_pool_end(strop_pool *pool) { atomic_fetch_add(&pool->phase, 1); }
+
+int32_t strop_pool_run(strop_pool *pool, const strop_job *job) {
+  if (job->tasks == 0) return 0;
+  if (job->tasks == 1 || pool->threads == 1)
+    return job->kernel(job->buffers, job->scratch, 0, job->tasks, NULL);
+
+  atomic_store_explicit(&pool->status, 0, memory_order_relaxed);
+  atomic_store_explicit(&pool->unfinished, job->tasks, memory_order_relaxed);
+  uint32_t threads = (uint32_t)pool->threads, begin = 0;
+  for (uint32_t i = 0; i < threads; i++) {
+    /* Rounded up, so that the caller, which starts first, has no less than the others. */
+    uint32_t end = (uint32_t)(((uint64_t)job->tasks * (i + 1) + threads - 1) / threads);
+    if (begin == end) continue;
+    pool->shares[i].job = job;
+    atomic_store_explicit(&pool->shares[i].tasks, task_range(begin, end), memory_order_release);
+    begin = end;
+  }
+  run_all_available(pool, 0);
+  spin_wait wait = {0};
+  while (atomic_load_explicit(&pool->unfinished, memory_order_acquire)) spin(pool, &wait);
+  return atomic_load_explicit(&pool->status, memory_order_relaxed);
+}

@@ -1,0 +1,173 @@
+/* Checking a plan and executing it. artifact/plan.py writes the table that is read here. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime.h"
+
+enum { PLAN_VERSION = 1, OPCODE_CALL = 1 };
+enum { SPACE_INPUT, SPACE_OUTPUT, SPACE_WEIGHTS, SPACE_ARENA };
+
+/* Beyond any real memory, and small enough that sums and products of sizes cannot overflow. */
+#define MOST_SPACE_BYTES (UINT64_C(1) << 48)
+
+static size_t tensor_count(const strop_plan_header *plan) {
+  return (size_t)plan->inputs + plan->outputs;
+}
+
+static size_t step_count(const strop_plan_header *plan) {
+  return (size_t)plan->prepare_steps + plan->steps;
+}
+
+static bool argument_in_bounds(const strop_session *session, strop_argument argument) {
+  const strop_plan_header *plan = session->plan;
+  switch (argument.space) {
+  case SPACE_INPUT:
+    return argument.index < plan->inputs &&
+           argument.offset <= session->tensor_bytes[argument.index];
+  case SPACE_OUTPUT:
+    return argument.index < plan->outputs &&
+           argument.offset <= session->tensor_bytes[(size_t)plan->inputs + argument.index];
+  case SPACE_WEIGHTS:
+    return argument.offset <= plan->weights_bytes;
+  case SPACE_ARENA:
+    return argument.offset <= plan->arena_bytes;
+  default:
+    return false;
+  }
+}
+
+static const char *locate_tables(strop_session *session, size_t plan_bytes) {
+  const strop_plan_header *plan = session->plan;
+  if (plan_bytes < sizeof *plan) return "the plan is cut short";
+  if (plan->version != PLAN_VERSION) return "the plan has an unknown version";
+  if (plan_bytes != sizeof *plan + tensor_count(plan) * sizeof(uint64_t) +
+                        step_count(plan) * sizeof(strop_step) +
+                        plan->arguments * sizeof(strop_argument))
+    return "the plan's length does not match its header";
+  session->tensor_bytes = (const uint64_t *)(plan + 1);
+  session->steps = (const strop_step *)(session->tensor_bytes + tensor_count(plan));
+  session->arguments = (const strop_argument *)(session->steps + step_count(plan));
+  return NULL;
+}
+
+static const char *check_tables(const strop_session *session, size_t code_bytes) {
+  const strop_plan_header *plan = session->plan;
+  if ((plan->arena_bytes | plan->weights_bytes | plan->scratch_bytes) >= MOST_SPACE_BYTES)
+    return "the plan asks for an impossible amount of memory";
+  for (size_t i = 0; i < step_count(plan); i++) {
+    strop_step step = session->steps[i];
+    if (step.opcode != OPCODE_CALL) return "the plan has an unknown kind of step";
+    if (step.entry >= code_bytes) return "the plan calls a kernel outside the code";
+    if ((uint64_t)step.first_argument + step.arguments > plan->arguments)
+      return "a step's arguments lie outside the plan";
+  }
+  for (size_t i = 0; i < plan->arguments; i++)
+    if (!argument_in_bounds(session, session->arguments[i]))
+      return "the plan passes an address outside its space";
+  return NULL;
+}
+
+static const char *make_jobs(strop_session *session, const void *code, size_t code_bytes) {
+  const strop_plan_header *plan = session->plan;
+  session->code = strop_map_code(code, code_bytes);
+  if (!session->code.start) return "the system refused executable memory";
+  session->tensors = calloc(tensor_count(plan) + 1, sizeof *session->tensors);
+  session->jobs = calloc(step_count(plan) + 1, sizeof *session->jobs);
+  session->buffers = calloc((size_t)plan->arguments + 1, sizeof *session->buffers);
+  if (!session->tensors || !session->jobs || !session->buffers) return "out of memory";
+
+  session->scratch_stride = strop_round_up(plan->scratch_bytes + STROP_SLACK, 128);
+  for (size_t i = 0; i < step_count(plan); i++) {
+    strop_step step = session->steps[i];
+    session->jobs[i] = (strop_job){
+        .kernel = (strop_kernel *)(session->code.start + step.entry),
+        .buffers = session->buffers + step.first_argument,
+        .scratch_stride = session->scratch_stride,
+        .tasks = step.tasks,
+    };
+    session->parallel |= step.tasks > 1 && i >= plan->prepare_steps;
+  }
+  return NULL;
+}
+
+strop_session *strop_session_open(const void *plan, size_t plan_bytes, const void *code,
+                                  size_t code_bytes, const char **problem) {
+  strop_session *session = calloc(1, sizeof *session + plan_bytes);
+  *problem = "out of memory";
+  if (!session) return NULL;
+  session->plan = memcpy(session + 1, plan, plan_bytes);
+  *problem = locate_tables(session, plan_bytes);
+  if (!*problem) *problem = check_tables(session, code_bytes);
+  if (!*problem) *problem = make_jobs(session, code, code_bytes);
+  if (!*problem) return session;
+  strop_session_close(session);
+  return NULL;
+}
+
+void strop_session_close(strop_session *session) {
+  if (!session) return;
+  strop_unmap(session->code);
+  free(session->tensors);
+  free(session->jobs);
+  free(session->buffers);
+  free(session);
+}
+
+static char *argument_address(const strop_session *session, strop_argument argument) {
+  switch (argument.space) {
+  case SPACE_INPUT:
+    return session->tensors[argument.index] + argument.offset;
+  case SPACE_OUTPUT:
+    return session->tensors[(size_t)session->plan->inputs + argument.index] + argument.offset;
+  case SPACE_WEIGHTS:
+    return session->weights + argument.offset;
+  default:
+    return session->arena + argument.offset;
+  }
+}
+
+/* Stores only what has changed, so that the workers' cached copies stay valid between runs. */
+static const strop_job *bound_job(strop_session *session, size_t index) {
+  strop_job *job = &session->jobs[index];
+  strop_step step = session->steps[index];
+  for (uint32_t i = 0; i < step.arguments; i++) {
+    char *address = argument_address(session, session->arguments[step.first_argument + i]);
+    if (job->buffers[i] != address) job->buffers[i] = address;
+  }
+  if (job->scratch != session->scratch) job->scratch = session->scratch;
+  return job;
+}
+
+static int32_t run_steps(strop_session *session, strop_pool *pool, size_t first, size_t count,
+                         double *seconds) {
+  int64_t before = seconds ? strop_now() : 0;
+  for (size_t i = 0; i < count; i++) {
+    int32_t status = strop_pool_run(pool, bound_job(session, first + i));
+    if (status) {
+      session->failed_call = (int32_t)(first + i) - (int32_t)session->plan->prepare_steps;
+      return status;
+    }
+    if (seconds) {
+      int64_t after = strop_now();
+      seconds[i] += (double)(after - before) * 1e-9;
+      before = after;
+    }
+  }
+  return 0;
+}
+
+int32_t strop_session_prepare(strop_session *session, strop_pool *pool) {
+  if (session->plan->prepare_steps == 0) return 0;
+  strop_pool_begin(pool);
+  int32_t status = run_steps(session, pool, 0, session->plan->prepare_steps, NULL);
+  strop_pool_end(pool);
+  return status;
+}
+
+int32_t strop_session_run(strop_session *session, strop_pool *pool, double *seconds) {
+  const strop_plan_header *plan = session->plan;
+  if (session->parallel) strop_pool_begin(pool);
+  int32_t status = run_steps(session, pool, plan->prepare_steps, plan->steps, seconds);
+  if (session->parallel) strop_pool_end(pool);
+  return status;
+}

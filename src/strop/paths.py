@@ -1,0 +1,44 @@
+"""Where Strop keeps its files, and how it replaces one safely."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+
+def cache_dir() -> Path:
+    """The folder for what can be rebuilt. It may not exist yet."""
+    home = _home()
+    return home / "cache" if home else platformdirs.user_cache_path("strop")
+
+
+def data_dir() -> Path:
+    """The folder for what must be kept, such as tuning records. It may not exist yet."""
+    return _home() or platformdirs.user_data_path("strop")
+
+
+def _home() -> Path | None:
+    home = os.environ.get("STROP_HOME")
+    return Path(home).expanduser().absolute() if home else None
+
+
+@contextmanager
+def replacing(path: Path, *, mode: int = 0o666, durable: bool = False) -> Iterator[BinaryIO]:
+    """Write a file that takes the place of `path` whole, or not at all.
+
+    `durable` makes that hold across a power cut too, at the price of waiting for the disk.
+    """
+    partial = path.with_name(f".strop-{os.urandom(8).hex()}.partial")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,1 @@
+"""What a processor can do, and the toolchains that build for it."""

@@ -1,0 +1,78 @@
+"""All waiting on other processes: it has a deadline, names what it awaits, and can be cancelled."""
+
+import select
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Protocol
+
+# How long a cancelled wait can go unnoticed.
+_SLICE_SECONDS = 0.05
+
+_this_thread = threading.local()
+
+
+class Selectable(Protocol):
+    def fileno(self) -> int: ...
+
+
+class Deadline:
+    """A time limit that starts now, with a description of what must happen within it."""
+
+    def __init__(self, seconds: float, awaited: str) -> None:
+        self.seconds = seconds
+        self.awaited = awaited
+        self._end = time.monotonic() + seconds
+
+    def remaining(self) -> float:
+        return max(0.0, self._end - time.monotonic())
+
+
+class DeadlineExpired(TimeoutError):
+    """What was awaited did not happen in time."""
+
+    def __init__(self, deadline: Deadline) -> None:
+        super().__init__(f"waited {deadline.seconds:.3g} s for {deadline.awaited}")
+
+
+def wait(stream: Selectable, deadline: Deadline, *, writing: bool = False) -> None:
+    """Return once `stream` can be read (or written) without blocking, or has been closed.
+
+    Raises DeadlineExpired, or CancelledError in a thread whose `worker_pool` is ending.
+    """
+    poller = select.poll()
+    poller.register(stream, select.POLLOUT if writing else select.POLLIN)
+    while True:
+        if any(event.is_set() for event in _cancellations()):
+            raise CancelledError(f"stopped waiting for {deadline.awaited}")
+        remaining = deadline.remaining()
+        if poller.poll(1000 * min(remaining, _SLICE_SECONDS)):
+            return
+        if remaining == 0:
+            raise DeadlineExpired(deadline)
+
+
+@contextmanager
+def worker_pool(workers: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads that cannot outlast the block, however it is left.
+
+    Leaving drops queued jobs and cancels every `wait` in running ones, which ends their
+    compilers. So take the results that you want inside the block.
+    """
+    leaving = threading.Event()
+    # A pool made by a worker of another pool ends with that one too.
+    cancellations = (*_cancellations(), leaving)
+    pool = ThreadPoolExecutor(
+        workers, "strop", initializer=setattr, initargs=(_this_thread, "events", cancellations)
+    )
+    try:
+        yield pool
+    finally:
+        leaving.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def _cancellations() -> tuple[threading.Event, ...]:
+    return getattr(_this_thread, "events", ())
