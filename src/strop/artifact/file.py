@@ -1,0 +1,200 @@
+"""The `.strop` file. docs/formats.md describes it."""
+
+import errno
+import json
+import os
+import stat
+import struct
+import zlib
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from strop.artifact.memory import SLACK_BYTES, allocate_weights, has_huge_pages, map_weights
+from strop.artifact.plan import Program, TensorInfo, decode_plan, encode_plan
+from strop.errors import ArtifactError
+from strop.paths import replacing
+from strop.target.cpu import Target
+
+FORMAT_VERSION = 1
+
+# The high byte and the line ends show up a transfer in text mode.
+_MAGIC = b"\x89STROP\r\n"
+_HEADER = struct.Struct("<8sQ4Q2Q")
+# A multiple of every page size in use, so that the weights can be mapped anywhere.
+_WEIGHTS_ALIGNMENT = 64 << 10
+# Weights are hashed piece by piece as they are read, while each piece is still in cache.
+_PIECE_BYTES = 256 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class Artifact:
+    """A program, what it was built for, and JSON about how: sources, schedules, steps, summary."""
+
+    program: Program
+    target: Target
+    threads: int
+    about: dict[str, Any]
+
+
+class _Header(NamedTuple):
+    magic: bytes
+    version: int
+    description_bytes: int
+    plan_bytes: int
+    code_bytes: int
+    weights_bytes: int
+    front_checksum: int  # Of the description, the plan and the code.
+    weights_checksum: int
+
+    @property
+    def front_bytes(self) -> int:
+        return self.description_bytes + self.plan_bytes + self.code_bytes
+
+    @property
+    def weights_offset(self) -> int:
+        return -(-(_HEADER.size + self.front_bytes) // _WEIGHTS_ALIGNMENT) * _WEIGHTS_ALIGNMENT
+
+    @property
+    def file_bytes(self) -> int:
+        return self.weights_offset + self.weights_bytes + SLACK_BYTES
+
+
+def write_artifact(artifact: Artifact, path: str | os.PathLike[str]) -> None:
+    """Replace `path` whole, or leave it as it was and raise ArtifactError."""
+    program = artifact.program
+    weights = program.weights
+    weights = np.zeros(program.plan.weights_bytes, np.uint8) if weights is None else weights
+    content = np.ascontiguousarray(weights).data
+    sections = (_encode_description(artifact), encode_plan(program.plan), program.code)
+    front = b"".join(sections)
+    header = _Header(
+        _MAGIC,
+        FORMAT_VERSION,
+        len(sections[0]),
+        len(sections[1]),
+        len(sections[2]),
+        len(content),
+        xxhash.xxh3_64_intdigest(front),
+        xxhash.xxh3_64_intdigest(content),
+    )
+    try:
+        with replacing(_destination(path), durable=True) as file:
+            file.write((_HEADER.pack(*header) + front).ljust(header.weights_offset, b"\0"))
+            file.write(content)
+            file.write(bytes(SLACK_BYTES))
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        raise ArtifactError(
+            f"cannot write {path}: {error.strerror}",
+            "Any earlier file of that name is unchanged.",
+            remedy=f"make room for {header.file_bytes / 1e6:.1f} MB, or write it elsewhere"
+            if full
+            else "name a file in an existing folder that you can write to",
+        ) from error
+
+
+def _destination(path: str | os.PathLike[str]) -> Path:
+    """Renaming over a link or a device would replace it, where the user meant to write to it."""
+    destination = Path(os.path.realpath(path))
+    if destination.exists() and not destination.is_file():
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    return destination
+
+
+def read_artifact(path: str | os.PathLike[str]) -> Artifact:
+    """Read and check the whole file, for whatever processor it was built."""
+    try:
+        # Opening a named pipe would otherwise wait for a writer.
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as f:
+            return _read(f, os.fspath(path))
+    except OSError as error:
+        raise ArtifactError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _read(file: BinaryIO, name: str) -> Artifact:
+    header = _read_header(file, name)
+    front = file.read(header.front_bytes)
+    if xxhash.xxh3_64_intdigest(front) != header.front_checksum:
+        raise _damaged(name, "Its code or plan does not match its checksum.")
+    if any(file.read(header.weights_offset - file.tell()).strip(b"\0")):
+        raise _damaged(name, "The padding before its weights is not zero.")
+    weights, checksum = _read_weights(file, header)
+    file.seek(-SLACK_BYTES, os.SEEK_END)
+    if checksum != header.weights_checksum or any(file.read()):
+        raise _damaged(name, "Its weights do not match their checksum.")
+    plan_end = header.description_bytes + header.plan_bytes
+    try:
+        fields = json.loads(zlib.decompress(front[: header.description_bytes]))
+        inputs, outputs = (
+            [TensorInfo(tensor, tuple(shape), dtype) for tensor, shape, dtype in fields[side]]
+            for side in ("inputs", "outputs")
+        )
+        plan = decode_plan(front[header.description_bytes : plan_end], inputs, outputs)
+        program = Program(plan, front[plan_end:], weights)
+        target = Target.from_json(fields["target"])
+        return Artifact(program, target, fields["threads"], fields["about"])
+    except (ValueError, LookupError, TypeError, struct.error, zlib.error) as error:
+        raise _damaged(name, f"Its description cannot be understood ({error}).") from error
+
+
+def _read_header(file: BinaryIO, name: str) -> _Header:
+    status = os.fstat(file.fileno())
+    if not stat.S_ISREG(status.st_mode):
+        raise ArtifactError(f"cannot read {name}: it is not a regular file")
+    start = file.read(_HEADER.size)
+    if not start or not _MAGIC.startswith(start[: len(_MAGIC)]):
+        raise ArtifactError(
+            f"{name} is not a Strop artifact" if start else f"{name} is empty",
+            remedy="make one from a model with `strop tune` or `strop compile`",
+        )
+    if len(start) < _HEADER.size:
+        raise _damaged(name, f"It is truncated after {len(start)} bytes.")
+    header = _Header(*_HEADER.unpack(start))
+    if header.version != FORMAT_VERSION:
+        age = "a newer" if header.version > FORMAT_VERSION else "an older"
+        raise ArtifactError(
+            f"{name} was written by {age} version of Strop",
+            f"It has format version {header.version}, and this Strop reads {FORMAT_VERSION}.",
+            remedy="use the Strop that wrote it, or compile the model again",
+        )
+    if status.st_size != header.file_bytes:
+        fault = "truncated" if status.st_size < header.file_bytes else "too long"
+        raise _damaged(name, f"It is {fault}: {status.st_size} bytes, not {header.file_bytes}.")
+    return header
+
+
+def _read_weights(file: BinaryIO, header: _Header) -> tuple[NDArray[np.uint8], int]:
+    """Huge pages make a model faster, but a file's pages cannot be huge: so copy, or else map."""
+    if not has_huge_pages():
+        weights = map_weights(file.fileno(), header.weights_offset, header.weights_bytes)
+        return weights, xxhash.xxh3_64_intdigest(weights.data)
+    weights = allocate_weights(header.weights_bytes)
+    checksum = xxhash.xxh3_64()
+    for start in range(0, len(weights), _PIECE_BYTES):
+        piece = weights.data[start : start + _PIECE_BYTES]
+        os.preadv(file.fileno(), [piece], header.weights_offset + start)
+        checksum.update(piece)
+    return weights, checksum.intdigest()
+
+
+def _encode_description(artifact: Artifact) -> bytes:
+    plan = artifact.program.plan
+    fields = {
+        "target": artifact.target.to_json(),
+        "threads": artifact.threads,
+        "inputs": [astuple(tensor) for tensor in plan.inputs],
+        "outputs": [astuple(tensor) for tensor in plan.outputs],
+        "about": artifact.about,
+    }
+    return zlib.compress(json.dumps(fields, separators=(",", ":")).encode())
+
+
+def _damaged(name: str, detail: str) -> ArtifactError:
+    return ArtifactError(
+        f"{name} is damaged", detail, remedy="copy the file again, or compile the model again"
+    )

@@ -1,0 +1,1 @@
+"""Running and timing programs on a device, through the agent."""
