@@ -1,0 +1,98 @@
+"""Activations that are composed from simpler primitives. The parts are fused again later."""
+
+import numpy as np
+
+from strop.frontend.layer import Layer
+from strop.frontend.registry import converts
+from strop.graph.model import Value
+
+
+@converts("Clip")
+def clip(layer: Layer) -> Value:
+    x = layer.input()
+    if layer.version < 11:
+        largest = float(np.finfo(np.float32).max)
+        low, high = layer.attribute("min", -largest), layer.attribute("max", largest)
+        return _clamp(layer, x, low, high)
+    for position, op in ((1, "maximum"), (2, "minimum")):
+        if bound := layer.optional(position):
+            x = layer.emit(op, x, layer.reshape(bound, ()))
+    return x
+
+
+def _clamp(layer: Layer, x: Value, low: float, high: float) -> Value:
+    return layer.emit("minimum", layer.emit("maximum", x, low), high)
+
+
+def _below_zero(layer: Layer, x: Value, negative: Value) -> Value:
+    return layer.emit("where", layer.emit("less", x, 0), negative, x)
+
+
+@converts("LeakyRelu")
+def leaky_relu(layer: Layer) -> Value:
+    x = layer.input()
+    return _below_zero(layer, x, layer.emit("mul", x, layer.attribute("alpha", 0.01)))
+
+
+@converts("PRelu")
+def prelu(layer: Layer) -> Value:
+    x = layer.input()
+    return _below_zero(layer, x, layer.emit("mul", x, layer.expand(layer.input(1), x.shape)))
+
+
+def _elu(layer: Layer, x: Value, alpha: float) -> Value:
+    curve = layer.emit("sub", layer.emit("exp", x), 1)
+    return _below_zero(layer, x, layer.emit("mul", curve, alpha))
+
+
+@converts("Elu")
+def elu(layer: Layer) -> Value:
+    return _elu(layer, layer.input(), layer.attribute("alpha", 1.0))
+
+
+@converts("Selu")
+def selu(layer: Layer) -> Value:
+    unscaled = _elu(layer, layer.input(), layer.attribute("alpha", 1.67326319))
+    return layer.emit("mul", unscaled, layer.attribute("gamma", 1.05070102))
+
+
+def _hard_sigmoid(layer: Layer, alpha: float, beta: float) -> Value:
+    return _clamp(layer, layer.emit("add", layer.emit("mul", layer.input(), alpha), beta), 0, 1)
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(layer: Layer) -> Value:
+    return _hard_sigmoid(layer, layer.attribute("alpha", 0.2), layer.attribute("beta", 0.5))
+
+
+@converts("HardSwish")
+def hard_swish(layer: Layer) -> Value:
+    return layer.emit("mul", layer.input(), _hard_sigmoid(layer, 1 / 6, 0.5))
+
+
+@converts("Gelu")
+def gelu(layer: Layer) -> Value:
+    exact = layer.choice("approximate", "none", "tanh") == "none"
+    return layer.emit("gelu" if exact else "gelu_tanh", layer.input())
+
+
+@converts("Swish")
+def swish(layer: Layer) -> Value:
+    x = layer.input()
+    gate = layer.emit("sigmoid", layer.emit("mul", x, layer.attribute("alpha", 1.0)))
+    return layer.emit("mul", x, gate)
+
+
+@converts("Softsign")
+def softsign(layer: Layer) -> Value:
+    x = layer.input()
+    return layer.emit("div", x, layer.emit("add", layer.emit("abs", x), 1))
+
+
+@converts("Mish")
+def mish(layer: Layer) -> Value:
+    """tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2), which rounds to 1 long before x = 20."""
+    x = layer.input()
+    e = layer.emit("exp", layer.emit("minimum", x, 20))
+    n = layer.emit("mul", e, layer.emit("add", e, 2))
+    return layer.emit("mul", x, layer.emit("div", n, layer.emit("add", n, 2)))

@@ -1,0 +1,211 @@
+"""Operators that rearrange elements by a rule that is known at import."""
+
+import itertools
+import math
+
+import numpy as np
+
+from strop.frontend.layer import Layer, UnsupportedError, normal_axes
+from strop.frontend.registry import converts
+from strop.graph.model import Value, constant
+from strop.graph.passes.emitter import check_fits, with_item
+
+
+@converts("Reshape")
+def reshape(layer: Layer) -> Value:
+    x, wanted = layer.input(), layer.integers(1)
+    mismatch = ValueError(f"cannot reshape {list(x.shape)} to {list(wanted)}")
+    shape = list(wanted)
+    if not layer.flag("allowzero"):
+        if 0 in shape[len(x.shape) :]:
+            raise mismatch
+        shape = [size or x.shape[axis] for axis, size in enumerate(shape)]
+    if shape.count(-1) == 1 and 0 not in shape:
+        shape[shape.index(-1)] = math.prod(x.shape) // -math.prod(shape)
+    if min(shape, default=0) < 0 or math.prod(shape) != math.prod(x.shape):
+        raise mismatch
+    return layer.reshape(x, shape)
+
+
+@converts("Flatten")
+def flatten(layer: Layer) -> Value:
+    x, axis = layer.input(), layer.attribute("axis", 1)
+    if abs(axis) > len(x.shape):
+        raise ValueError(f"axis {axis} is out of range for rank {len(x.shape)}")
+    return flattened(layer, x, axis)
+
+
+def flattened(layer: Layer, x: Value, axis: int) -> Value:
+    return layer.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@converts("Squeeze")
+def squeeze(layer: Layer) -> Value:
+    x, listed = layer.input(), layer.listed("axes", 1, input_since=13)
+    ones = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+    if listed == () and ones:
+        raise UnsupportedError("an empty list of axes may mean all or none")
+    axes = normal_axes(listed or ones, len(x.shape))
+    if not set(axes) <= set(ones):
+        raise ValueError(f"cannot squeeze the axes {list(axes)} of {list(x.shape)}")
+    return layer.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+@converts("Unsqueeze")
+def unsqueeze(layer: Layer) -> Value:
+    x, listed = layer.input(), layer.listed("axes", 1, input_since=13)
+    if listed is None:
+        raise ValueError("its axes are missing")
+    shape = list(x.shape)
+    for axis in sorted(normal_axes(listed, len(shape) + len(listed))):
+        shape.insert(axis, 1)
+    return layer.reshape(x, shape)
+
+
+@converts("Transpose")
+def transpose(layer: Layer) -> Value:
+    x = layer.input()
+    return layer.transpose(x, layer.attribute("perm", tuple(reversed(range(len(x.shape))))))
+
+
+@converts("Expand")
+def expand(layer: Layer) -> Value:
+    x = layer.input()
+    return layer.expand(x, np.broadcast_shapes(x.shape, layer.integers(1)))
+
+
+@converts("Tile")
+def tile(layer: Layer) -> Value:
+    x, repeats = layer.input(), layer.integers(1)
+    if len(repeats) != len(x.shape) or min(repeats, default=0) < 0:
+        raise ValueError(f"cannot repeat {list(x.shape)} {list(repeats)} times")
+    for axis, count in enumerate(repeats):
+        x = repeated(layer, x, axis, count, each_element=False)
+    return x
+
+
+def repeated(layer: Layer, x: Value, axis: int, count: int, *, each_element: bool) -> Value:
+    """Repeat the elements along an axis one by one, or else the axis as a whole."""
+    if count == 1:
+        return x
+    new = axis + each_element
+    spread = layer.reshape(x, (*x.shape[:new], 1, *x.shape[new:]))
+    spread = layer.expand(spread, with_item(spread.shape, new, count))
+    return layer.reshape(spread, with_item(x.shape, axis, x.shape[axis] * count))
+
+
+@converts("Concat")
+def concat(layer: Layer) -> Value:
+    parts = layer.inputs()
+    (axis,) = normal_axes([layer.required("axis")], len(parts[0].shape))
+    filled = [part for part in parts if part.shape[axis : axis + 1] != (0,)] or parts[:1]
+    return layer.emit("concat", *filled, axis=axis)
+
+
+def _part(layer: Layer, x: Value, axis: int, positions: range) -> Value:
+    if positions and 0 not in x.shape:
+        return layer.take(x, axis, positions)
+    # With no elements it is a constant, which Concat can drop and anything else refuses.
+    return constant(np.empty(with_item(x.shape, axis, len(positions)), x.dtype))
+
+
+@converts("Slice")
+def strided_slice(layer: Layer) -> Value:
+    x = layer.input()
+    starts = layer.listed("starts", 1, input_since=10)
+    ends = layer.listed("ends", 2, input_since=10)
+    if starts is None or ends is None:
+        raise ValueError("its starts or ends are missing")
+    axes = layer.listed("axes", 3, input_since=10) or range(len(starts))
+    steps = layer.listed("steps", 4, input_since=10) or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+        raise ValueError("its starts, ends, axes and steps differ in length, or a step is zero")
+    axes = normal_axes(axes, len(x.shape))
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = x.shape[axis]
+        # Going backwards from before the first element, Python takes nothing and ONNX takes it.
+        x = _part(layer, x, axis, range(size)[max(start, -size) : end : step])
+    return x
+
+
+@converts("Split")
+def split(layer: Layer) -> list[Value]:
+    x, count = layer.input(), layer.output_count
+    axis = layer.axis(len(x.shape), 0)
+    total = x.shape[axis]
+    sizes = layer.listed("split", 1, input_since=13)
+    if not sizes:
+        share = -(-total // layer.attribute("num_outputs", count))
+        last = total - share * (count - 1) if layer.version >= 18 else share
+        sizes = (*[share] * (count - 1), last)
+    if len(sizes) != count or sum(sizes) != total or min(sizes) < 0:
+        raise ValueError(f"cannot split {total} elements into {count} parts of {list(sizes)}")
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [_part(layer, x, axis, range(start, stop)) for start, stop in bounds]
+
+
+@converts("Pad")
+def pad(layer: Layer) -> Value:
+    x, amounts = layer.input(), layer.listed("pads", 1, input_since=11)
+    rank = len(x.shape)
+    axes = normal_axes(layer.integers(3), rank) if layer.optional(3) else range(rank)
+    if amounts is None or len(amounts) != 2 * len(axes):
+        raise ValueError(f"it needs {2 * len(axes)} pads")
+    mode = layer.choice("mode", "constant", "edge", "reflect", "wrap")
+    fill = layer.number(2) if layer.optional(2) else layer.attribute("value", 0.0)
+    pads = [(0, 0)] * rank
+    for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
+        kept = range(max(-before, 0), x.shape[axis] - max(-after, 0))  # negative pads crop
+        if len(kept) < x.shape[axis] and not kept:
+            raise UnsupportedError("cropping a whole axis away is not supported")
+        x, pads[axis] = layer.take(x, axis, kept), (max(before, 0), max(after, 0))
+    check_fits([size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)], x.dtype)
+    if mode == "constant":
+        if x.data is not None and rank:
+            return constant(np.pad(x.data, pads, constant_values=fill))
+        return layer.emit("pad", x, pads=tuple(pads), value=fill)
+    for axis in (axis for axis in range(rank) if any(pads[axis])):
+        sources = np.pad(np.arange(x.shape[axis]), pads[axis], mode)  # type: ignore[call-overload]
+        x = layer.emit("gather", x, constant(sources), axis=axis)
+    return x
+
+
+def _blocks(layer: Layer) -> tuple[Value, int, bool]:
+    x, block = layer.input(), layer.required("blocksize")
+    if len(x.shape) != 4 or block < 1:
+        raise ValueError(f"cannot form blocks of {block} in {list(x.shape)}")
+    return x, block, layer.choice("mode", "DCR", "CRD") == "CRD"
+
+
+@converts("DepthToSpace")
+def depth_to_space(layer: Layer) -> Value:
+    x, block, channels_first = _blocks(layer)
+    batch, depth, height, width = x.shape
+    channels = depth // block**2
+    parts = (channels, block, block) if channels_first else (block, block, channels)
+    x = layer.reshape(x, (batch, *parts, height, width))
+    x = layer.transpose(x, (0, 1, 4, 2, 5, 3) if channels_first else (0, 3, 4, 1, 5, 2))
+    return layer.reshape(x, (batch, channels, height * block, width * block))
+
+
+@converts("SpaceToDepth")
+def space_to_depth(layer: Layer) -> Value:
+    x, block, channels_first = _blocks(layer)
+    batch, channels, height, width = *x.shape[:2], x.shape[2] // block, x.shape[3] // block
+    x = layer.reshape(x, (batch, channels, height, block, width, block))
+    x = layer.transpose(x, (0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4))
+    return layer.reshape(x, (batch, channels * block**2, height, width))
+
+
+@converts("Trilu")
+def triangle(layer: Layer) -> Value:
+    x, shift = layer.input(), layer.number(1) if layer.optional(1) else 0
+    rows, columns = x.shape[-2:]
+    check_fits((rows, columns), "bool")
+    diagonal = np.arange(rows)[:, None] + max(-rows, min(shift, columns))
+    kept = (
+        np.arange(columns) >= diagonal
+        if layer.flag("upper", True)
+        else np.arange(columns) <= diagonal
+    )
+    return layer.emit("where", constant(kept), x, 0)

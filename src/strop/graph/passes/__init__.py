@@ -1,0 +1,36 @@
+"""Rewrites that make a graph cheaper to run and leave its results as they were."""
+
+from strop.graph.model import Graph
+from strop.graph.passes.activations import recognise_activations
+from strop.graph.passes.attention import recognise_attention
+from strop.graph.passes.convolutions import fold_into_convolutions
+from strop.graph.passes.dead_code import remove_dead_code
+from strop.graph.passes.duplicates import merge_duplicates
+from strop.graph.passes.norms import recognise_norms
+from strop.graph.passes.projections import merge_projections
+from strop.graph.passes.unused_rows import skip_unused_rows
+from strop.graph.passes.views import simplify_views
+
+_PASSES = (
+    # Patterns only match once the clutter between their nodes is gone.
+    remove_dead_code,
+    simplify_views,
+    merge_duplicates,
+    fold_into_convolutions,
+    recognise_norms,
+    recognise_activations,
+    recognise_attention,
+    simplify_views,
+    # Before Q joins K and V, since it may need fewer rows than they do.
+    skip_unused_rows,
+    simplify_views,
+    merge_duplicates,
+    merge_projections,
+    simplify_views,
+)
+
+
+def simplify(graph: Graph) -> None:
+    """Run every pass on the graph, in place."""
+    for run in _PASSES:
+        run(graph)

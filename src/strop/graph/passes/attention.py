@@ -1,0 +1,144 @@
+"""Recognises softmax(q kᵀ · scale + mask) v, so that the scores need never be stored whole."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from strop.graph.model import Graph, Node, Value, constant
+from strop.graph.passes.matcher import Op, match, scalar, split_scale
+from strop.graph.passes.rewriter import Rewriter, rewrite
+from strop.graph.passes.views import unexpanded
+
+_SOFTMAX = Op("softmax", "scores")
+_PLAIN = Op("matmul", _SOFTMAX, "v")
+_GUARDED = Op("matmul", Op("where", Op("is_nan", _SOFTMAX), "zero", _SOFTMAX), "v")
+
+_LONGEST_CHAIN = 6  # nodes searched between the product and the softmax, and before q and k
+
+# A score replaced by this or less gets no weight, unless its whole row was and all weigh alike.
+_MASKING_FILL = -1e9
+# Adding this has the same two effects, because rounding then wipes out the score.
+_ABSORBING = -1e30
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Adds `value` to the scores, or with a `fill`, replaces them where `value` is `hides`."""
+
+    value: Value
+    frame: tuple[int, ...]  # the shape that the scores have here
+    fill: float | None = None
+    hides: bool = True
+
+
+@dataclass(frozen=True)
+class _Scores:
+    product: Node
+    scale: float = 1.0
+    masks: tuple[_Mask, ...] = ()
+
+
+def recognise_attention(graph: Graph) -> None:
+    rewrite(graph, _recognise)
+
+
+def _recognise(editor: Rewriter, node: Node) -> Value | None:
+    for pattern in (_PLAIN, _GUARDED):
+        for found in match(editor, pattern, node):
+            softmax = found.nodes[_SOFTMAX]
+            shape = softmax.output.shape
+            if softmax.attrs["axis"] != len(shape) - 1 or shape[:-1] != node.output.shape[:-1]:
+                continue
+            if pattern is _GUARDED and scalar(found.values["zero"]) != 0:
+                continue
+            scores = _trace(editor, found.values["scores"], _LONGEST_CHAIN)
+            if scores and _masks_add_up(scores.masks):
+                return _attend(editor, scores, found.values["v"], node, pattern is _GUARDED)
+    return None
+
+
+def _trace(editor: Rewriter, value: Value, depth: int) -> _Scores | None:
+    """Follow scores back to the product of queries and keys."""
+    node = editor.private_producer(value, "matmul", "mul", "div", "add", "where", "reshape")
+    if not node or not depth:
+        return None
+    if node.op == "matmul":
+        return _Scores(node)
+    if node.op == "reshape":  # may regroup the batch and the heads, and nothing else
+        same_matrices = node.inputs[0].shape[-2:] == value.shape[-2:]
+        return _trace(editor, node.inputs[0], depth - 1) if same_matrices else None
+    if scaled := split_scale(node):
+        inner = _trace(editor, scaled[0], depth - 1)
+        return replace(inner, scale=inner.scale * scaled[1]) if inner and not inner.masks else None
+    for source, mask in _readings_as_mask(node):
+        if source.shape == value.shape and (inner := _trace(editor, source, depth - 1)):
+            return replace(inner, masks=(*inner.masks, mask))
+    return None
+
+
+def _readings_as_mask(node: Node) -> list[tuple[Value, _Mask]]:
+    frame = node.output.shape
+    if node.op == "add":
+        return [(source, _Mask(mask, frame)) for source, mask in (node.inputs, node.inputs[::-1])]
+    if node.op == "where":
+        condition, if_true, if_false = node.inputs
+        for source, other, hides in ((if_false, if_true, True), (if_true, if_false, False)):
+            fill = scalar(other)
+            if fill is not None and fill <= _MASKING_FILL:
+                return [(source, _Mask(condition, frame, fill, hides))]
+    return []
+
+
+def _masks_add_up(masks: tuple[_Mask, ...]) -> bool:
+    """Whether one sum stands for all. A finite fill would have to be ranked against the others."""
+    if len(masks) < 2:
+        return True
+    return all(mask.frame == masks[0].frame and mask.fill in (None, -math.inf) for mask in masks)
+
+
+def _attend(editor: Rewriter, scores: _Scores, v: Value, root: Node, guarded: bool) -> Value:
+    frame = scores.masks[0].frame if scores.masks else root.output.shape
+    batch = frame[:-2] or (1,)
+
+    def batched(x: Value, product: Node) -> Value:
+        x = editor.expand(x, product.output.shape[:-2] + x.shape[-2:])
+        return editor.reshape(x, batch + x.shape[-2:])
+
+    (q, q_scale), (k, k_scale) = (_unscaled(editor, x) for x in scores.product.inputs)
+    k = editor.transpose_matrices(k)
+    operands = [batched(q, scores.product), batched(k, scores.product), batched(v, root)]
+    result = editor.emit(
+        "attention",
+        *operands,
+        *([_total_mask(editor, scores.masks)] if scores.masks else []),
+        scale=scores.scale * q_scale * k_scale,
+        zero_masked_rows=guarded,
+    )
+    return editor.reshape(result, root.output.shape)
+
+
+def _unscaled(editor: Rewriter, value: Value, depth: int = _LONGEST_CHAIN) -> tuple[Value, float]:
+    """The value without a constant factor that it got on its way here, and that factor."""
+    node = editor.private_producer(value, "mul", "div", "reshape", "transpose")
+    if not node or not depth:
+        return value, 1.0
+    if node.op in ("mul", "div"):
+        return split_scale(node) or (value, 1.0)
+    source, factor = _unscaled(editor, node.inputs[0], depth - 1)
+    return (value if factor == 1 else editor.emit(node.op, source, **node.attrs)), factor
+
+
+def _total_mask(editor: Rewriter, masks: tuple[_Mask, ...]) -> Value:
+    total, *others = (_additive(editor, mask) for mask in masks)
+    for other in others:
+        total = editor.emit("add", total, other)
+    return total
+
+
+def _additive(editor: Rewriter, mask: _Mask) -> Value:
+    value = unexpanded(editor, mask.value)
+    if mask.fill is None:
+        return value
+    hidden, shown = (constant(np.array(x, np.float32)) for x in (min(mask.fill, _ABSORBING), 0))
+    return editor.emit("where", value, *((hidden, shown) if mask.hides else (shown, hidden)))

@@ -1,0 +1,26 @@
+"""Computes each common subexpression once."""
+
+from collections.abc import Hashable
+
+from strop.graph.model import Graph, Node, Value
+from strop.graph.passes.rewriter import Rewriter, rewrite
+
+# Exporters repeat small constants for each use. Weights are not worth reading to compare.
+_COMPARED_BYTES = 4096
+
+
+def merge_duplicates(graph: Graph) -> None:
+    seen: dict[Hashable, Value] = {}
+
+    def reuse(editor: Rewriter, node: Node) -> Value | None:
+        key = (node.op, repr(sorted(node.attrs.items())), *map(_identity, node.inputs))
+        first = seen.setdefault(key, node.output)
+        return None if first is node.output else first
+
+    rewrite(graph, reuse)
+
+
+def _identity(value: Value) -> Hashable:
+    if value.data is None or value.data.nbytes > _COMPARED_BYTES:
+        return value
+    return value.shape, value.dtype, value.data.tobytes()

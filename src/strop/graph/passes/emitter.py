@@ -1,0 +1,91 @@
+"""Adds nodes to a graph, and folds those whose inputs are all constant."""
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from strop.graph.evaluate import evaluate_node
+from strop.graph.model import Node, Value, constant, make_node
+
+VIEWS = frozenset({"reshape", "transpose", "slice", "expand"})
+ELEMENTWISE = frozenset(
+    {"add", "sub", "mul", "div", "maximum", "minimum", "neg", "abs", "sqrt", "exp", "erf", "tanh"}
+    | {"sigmoid", "relu", "gelu", "gelu_tanh", "silu", "equal", "less", "less_equal", "is_nan"}
+    | {"logical_and", "logical_or", "logical_not", "where", "cast", "identity"}
+)
+
+
+@functools.cache
+def _memory_bytes() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):  # Windows has no sysconf
+        return 2**36
+
+
+def check_fits(shape: Sequence[int], dtype: str) -> None:
+    """Raise MemoryError for a tensor that leaves no room for whatever reads it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size > _memory_bytes() // 2:
+        raise MemoryError(
+            f"a {dtype} tensor of shape {list(shape)} takes {size / 2**30:,.1f} GiB, "
+            f"and this machine has {_memory_bytes() / 2**30:,.1f} GiB of memory"
+        )
+
+
+class Emitter:
+    """Appends to `nodes`, naming each new node after `layers`. Bad shapes raise ValueError."""
+
+    def __init__(self, nodes: list[Node], layers: tuple[str, ...] = ()) -> None:
+        self.nodes = nodes
+        self.layers = layers
+
+    def emit(self, op: str, *inputs: Value | float, **attrs: Any) -> Value:
+        """Apply a primitive. A plain number takes the type of the last value among the inputs."""
+        dtype = next(x.dtype for x in reversed(inputs) if isinstance(x, Value))
+        values = [x if isinstance(x, Value) else constant(np.array(x, dtype)) for x in inputs]
+        node = make_node(op, values, self.layers, **attrs)
+        arrays = [value.data for value in values if value.data is not None]
+        if len(arrays) < len(values):
+            self.append(node)
+            return node.output
+        check_fits(node.output.shape, node.output.dtype)
+        return constant(evaluate_node(node, arrays))
+
+    def append(self, node: Node) -> None:
+        self.nodes.append(node)
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        return x if x.shape == tuple(shape) else self.emit("reshape", x, shape=tuple(shape))
+
+    def expand(self, x: Value, shape: Sequence[int]) -> Value:
+        return x if x.shape == tuple(shape) else self.emit("expand", x, shape=tuple(shape))
+
+    def transpose(self, x: Value, perm: Sequence[int]) -> Value:
+        unmoved = list(perm) == list(range(len(x.shape)))
+        return x if unmoved else self.emit("transpose", x, perm=tuple(perm))
+
+    def transpose_matrices(self, x: Value) -> Value:
+        *batch, rows, columns = range(len(x.shape))
+        return self.transpose(x, (*batch, columns, rows))
+
+    def take(self, x: Value, axis: int, positions: range) -> Value:
+        """The slice of `x` at `positions` along one axis."""
+        if positions == range(x.shape[axis]):
+            return x
+        rank = len(x.shape)
+        return self.emit(
+            "slice",
+            x,
+            starts=with_item((0,) * rank, axis, positions.start),
+            steps=with_item((1,) * rank, axis, positions.step if len(positions) > 1 else 1),
+            shape=with_item(x.shape, axis, len(positions)),
+        )
+
+
+def with_item(items: tuple[int, ...], position: int, item: int) -> tuple[int, ...]:
+    return (*items[:position], item, *items[position + 1 :])

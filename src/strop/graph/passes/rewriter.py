@@ -1,0 +1,89 @@
+"""Applies a local rule to every node, in one sweep whose time is linear in the graph."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from strop.graph.model import Graph, Node, Value
+from strop.graph.passes.dead_code import remove_dead_code
+from strop.graph.passes.emitter import VIEWS, Emitter
+
+
+class Rewriter(Emitter):
+    """The part of the graph that has been swept so far, as a rule sees it."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__([])
+        self._producers: dict[Value, Node] = {}
+        self._reads = Counter(value for node in graph.nodes for value in node.inputs)
+        self._reads.update(graph.outputs.values())
+
+    def producer(self, value: Value, *ops: str) -> Node | None:
+        """The node that computes `value`, if it is one of `ops`."""
+        node = self._producers.get(value)
+        return node if node and node.op in ops else None
+
+    def private_producer(self, value: Value, *ops: str) -> Node | None:
+        """The same, if `value` has one reader: replacing that reader then removes the node."""
+        return self.producer(value, *ops) if self.reads(value) == 1 else None
+
+    def reads(self, value: Value) -> int:
+        return self._reads[value]
+
+    def append(self, node: Node) -> None:
+        self._reads.update(node.inputs)
+        self.keep(node)
+
+    def keep(self, node: Node) -> None:
+        """Add a node whose reads are already counted."""
+        self.nodes.append(node)
+        self._producers[node.output] = node
+
+    def substitute(self, node: Node, value: Value) -> list[Node]:
+        """Hand the readers of `node` to `value`. Returns the nodes that are left unread."""
+        self._reads[value] += self._reads.pop(node.output, 0)
+        unread = [node]
+        for dead in unread:
+            for operand in dead.inputs:
+                self._reads[operand] -= 1
+                if not self._reads[operand] and operand in self._producers:
+                    unread.append(self._producers[operand])
+        return unread
+
+
+# Looks back from a node, and returns a value to use in place of its output. A rule emits nothing
+# until it is sure that it applies.
+Rule = Callable[[Rewriter, Node], Value | None]
+
+
+def rewrite(graph: Graph, *rules: Rule) -> None:
+    """Replace each node by the first rule that applies to it, then remove what is left unread."""
+    editor = Rewriter(graph)
+    replaced: dict[Value, Value] = {}
+    for old in graph.nodes:
+        node = replace(old, inputs=tuple(replaced.get(value, value) for value in old.inputs))
+        editor.layers, first_new = node.layers, len(editor.nodes)
+        result = next(filter(None, (rule(editor, node) for rule in (_fold, *rules))), None)
+        if result is None:
+            editor.keep(node)
+            continue
+        assert (result.shape, result.dtype) == (node.output.shape, node.output.dtype), node.op
+        replaced[node.output] = result
+        _inherit_layers(editor.nodes[first_new:], editor.substitute(node, result))
+    graph.nodes = editor.nodes
+    graph.outputs = {name: replaced.get(value, value) for name, value in graph.outputs.items()}
+    remove_dead_code(graph)
+
+
+def _fold(editor: Rewriter, node: Node) -> Value | None:
+    if any(value.data is None for value in node.inputs):
+        return None
+    return editor.emit(node.op, *node.inputs, **node.attrs)
+
+
+def _inherit_layers(new: list[Node], removed: list[Node]) -> None:
+    """The last new node that computes something answers for the layers that were removed."""
+    names = [name for node in reversed(removed) if node.op not in VIEWS for name in node.layers]
+    heirs = [node for node in new if node.op not in VIEWS]
+    if heirs and names:
+        heirs[-1].layers = tuple(dict.fromkeys(names))

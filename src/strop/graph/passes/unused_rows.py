@@ -1,0 +1,106 @@
+"""Moves slices towards the inputs, so that rows which nothing reads are never computed.
+
+A classifier that reads one token needs only that token from most of the last encoder layer.
+"""
+
+import math
+from dataclasses import dataclass
+
+from strop.graph.model import Graph, Node, Value
+from strop.graph.passes.dead_code import remove_dead_code
+from strop.graph.passes.emitter import ELEMENTWISE, Emitter, with_item
+
+
+@dataclass(frozen=True)
+class _Part:
+    axis: int
+    positions: range
+
+
+# The part of each input that gives a part of the output. None stands for the whole input.
+_Needs = list[_Part | None]
+
+
+def skip_unused_rows(graph: Graph) -> None:
+    plans = _plan(graph)
+    emitter = Emitter([])
+    narrowed: dict[Value, Value] = {}
+
+    def part_of(value: Value, part: _Part | None) -> Value:
+        if part is None:
+            return value
+        return narrowed.get(value) or emitter.take(value, part.axis, part.positions)
+
+    for node in graph.nodes:
+        emitter.layers = node.layers
+        if node in plans:
+            part, needs = plans[node]
+            attrs = node.attrs
+            if node.op == "reshape":
+                attrs = {"shape": with_item(node.output.shape, part.axis, len(part.positions))}
+            inputs = map(part_of, node.inputs, needs)
+            narrowed[node.output] = emitter.emit(node.op, *inputs, **attrs)
+        elif node.op == "slice" and node.inputs[0] in narrowed:
+            emitter.append(
+                Node("identity", (narrowed[node.inputs[0]],), {}, node.output, node.layers)
+            )
+        else:
+            emitter.append(node)
+    graph.nodes = emitter.nodes
+    remove_dead_code(graph)
+
+
+def _plan(graph: Graph) -> dict[Node, tuple[_Part, _Needs]]:
+    """The nodes whose readers all want the same part, and which can compute that part alone."""
+    wanted: dict[Value, _Part | None] = dict.fromkeys(graph.outputs.values())
+    plans = {}
+    for node in reversed(graph.nodes):
+        part = wanted.get(node.output)
+        needs = _needs(node, part) if part else None
+        if part and needs:
+            plans[node] = part, needs
+        else:
+            needs = [_sliced_part(node)] * len(node.inputs)
+        for value, need in zip(node.inputs, needs, strict=True):
+            wanted[value] = need if wanted.get(value, need) == need else None
+    return plans
+
+
+def _sliced_part(node: Node) -> _Part | None:
+    """What the node takes, if it is a slice along one axis."""
+    if node.op != "slice" or any(step < 1 for step in node.attrs["steps"]):
+        return None
+    sizes = zip(node.inputs[0].shape, node.output.shape, strict=True)
+    axes = [axis for axis, (before, after) in enumerate(sizes) if before != after]
+    if len(axes) != 1:
+        return None
+    start, step = node.attrs["starts"][axes[0]], node.attrs["steps"][axes[0]]
+    return _Part(axes[0], range(start, start + step * node.output.shape[axes[0]], step))
+
+
+def _needs(node: Node, part: _Part) -> _Needs | None:
+    shape = node.output.shape
+    from_end = len(shape) - part.axis
+
+    def aligned(value: Value) -> _Part | None:
+        axis = len(value.shape) - from_end
+        return _Part(axis, part.positions) if axis >= 0 and value.shape[axis] > 1 else None
+
+    if node.op in ELEMENTWISE:
+        return [aligned(value) for value in node.inputs]
+    if node.op in ("layer_norm", "rms_norm", "softmax") and part.axis < node.attrs["axis"]:
+        return [part]
+    if node.op == "matmul" and from_end > 1:
+        return [aligned(node.inputs[0]), aligned(node.inputs[1]) if from_end > 2 else None]
+    if node.op == "attention" and from_end == 2:
+        return [part, None, None, *map(aligned, node.inputs[3:])]
+    if node.op == "transpose":
+        return [_Part(node.attrs["perm"][part.axis], part.positions)]
+    if node.op == "reshape":
+        source = node.inputs[0].shape
+        for axis, size in enumerate(source):
+            if size == shape[part.axis] and math.prod(source[:axis]) == math.prod(
+                shape[: part.axis]
+            ):
+                return [_Part(axis, part.positions)]
+    return None
