@@ -13,7 +13,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { HUGE_PAGE = 2 << 20, WORTH_HUGE_PAGES = 256 << 10, THREAD_STACK = 8 << 20 };
+enum { HUGE_PAGE = 2 << 20, THREAD_STACK = 8 << 20 };
 
 int64_t strop_now(void) {
   struct timespec now;
@@ -24,7 +24,7 @@ int64_t strop_now(void) {
 static size_t page_bytes(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 
 strop_pages strop_map(size_t size) {
-  size_t page = page_bytes(), unit = size >= WORTH_HUGE_PAGES ? HUGE_PAGE : page;
+  size_t page = page_bytes(), unit = size >= STROP_HUGE_FROM ? HUGE_PAGE : page;
   if (size > SIZE_MAX / 2) return (strop_pages){0};
   size = strop_round_up(size ? size : 1, unit);
   size_t reserved = size + unit + page;
@@ -60,6 +60,10 @@ strop_pages strop_map_code(const void *code, size_t size) {
   if (mprotect(pages.start, pages.size, PROT_READ | PROT_EXEC) == 0) return pages;
   strop_unmap(pages);
   return (strop_pages){0};
+}
+
+void strop_set_writable(strop_pages pages, bool writable) {
+  mprotect(pages.start, pages.size, writable ? PROT_READ | PROT_WRITE : PROT_READ);
 }
 
 void strop_unmap(strop_pages pages) {

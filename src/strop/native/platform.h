@@ -21,9 +21,12 @@ typedef struct {
   size_t size;
 } strop_pages;
 
-/* Large sizes get huge pages where the system gives them. On failure `start` is NULL. */
+enum { STROP_HUGE_FROM = 256 << 10 };
+
+/* Sizes from STROP_HUGE_FROM get huge pages, if the system gives any. `start` is NULL on failure. */
 strop_pages strop_map(size_t size);
 strop_pages strop_map_code(const void *code, size_t size);
+void strop_set_writable(strop_pages pages, bool writable);
 void strop_unmap(strop_pages pages);
 
 typedef pthread_t strop_thread;

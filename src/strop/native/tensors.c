@@ -1,0 +1,66 @@
+/* Making and comparing tensors on the device, so that they need not cross the link. */
+#include <math.h>
+#include <string.h>
+
+#include "agent.h"
+
+bool element_type_known(element_type type) {
+  bool wide = type.size == 2 || type.size == 4 || type.size == 8;
+  if (type.kind == 'i' || type.kind == 'u') return wide || type.size == 1;
+  return type.kind == 'f' ? wide : type.kind == 'b' && type.size == 1;
+}
+
+/* SplitMix64. */
+static uint64_t next_random(uint64_t *state) {
+  uint64_t bits = *state += UINT64_C(0x9e3779b97f4a7c15);
+  bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+  bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
+  return bits ^ bits >> 31;
+}
+
+static void store_float(char *data, size_t size, size_t index, double value) {
+  if (size == 4) ((float *)data)[index] = (float)value;
+  else if (size == 8) ((double *)data)[index] = value;
+  else ((_Float16 *)data)[index] = (_Float16)value;
+}
+
+static double load_float(const char *data, size_t size, size_t index) {
+  if (size == 4) return ((const float *)data)[index];
+  return size == 8 ? ((const double *)data)[index] : (double)((const _Float16 *)data)[index];
+}
+
+void tensor_fill(block *tensor, element_type type, fill_range range) {
+  char *data = tensor->data;
+  size_t count = tensor->size / type.size;
+  uint64_t state = next_random(&range.seed); /* So that neighbouring seeds share no values. */
+  if (type.kind == 'f') {
+    double step = (range.high - range.low) * 0x1p-53;
+    for (size_t i = 0; i < count; i++)
+      store_float(data, type.size, i, range.low + (int64_t)(next_random(&state) >> 11) * step);
+    return;
+  }
+  uint64_t limit = type.kind == 'b' ? 2 : range.limit;
+  for (size_t i = 0; i < count; i++) {
+    uint64_t value = limit ? next_random(&state) % limit : 0;
+    memcpy(data + i * type.size, &value, type.size); /* Every target is little-endian. */
+  }
+}
+
+difference tensor_compare(const block *actual, const block *reference, element_type type) {
+  if (actual->size != reference->size) return (difference){INFINITY, 0};
+  if (type.kind != 'f')
+    return (difference){memcmp(actual->data, reference->data, actual->size) ? INFINITY : 0, 0};
+
+  double error = 0, largest = 0;
+  for (size_t i = 0, count = actual->size / type.size; i < count; i++) {
+    double got = load_float(actual->data, type.size, i);
+    double wanted = load_float(reference->data, type.size, i);
+    if (isfinite(got) && isfinite(wanted)) {
+      if (fabs(got - wanted) > error) error = fabs(got - wanted);
+      if (fabs(wanted) > largest) largest = fabs(wanted);
+    } else if (got != wanted && !(isnan(got) && isnan(wanted))) {
+      error = INFINITY;
+    }
+  }
+  return (difference){error, largest};
+}
