@@ -16,7 +16,7 @@ _BODIES = {
     "accumulate": "y[i] += x[i];",
     "gather": "long at = ((long *)x)[i]; if (at < 0 || at >= 8) return 1; y[i] = w[at];",
     "check_weights": "if (w[i] != (float)i) return 1; y[i] = x[i];",
-    "note_weights": "((float **)y)[i] = w;",
+    "want_new_weights": "float **last = (float **)y; if (*last == w) return 1; *last = w;",
     "skip_first": "if (i) y[i] = x[i];",
     "read_scratch": "y[i] = *(float *)scratch;",
     "write_after": "y[i + 1] = x[i + 1];",

@@ -1,0 +1,35 @@
+import pytest
+from support.processes import python_process
+
+from strop.errors import ToolchainError
+from strop.target.runtime import agent_executable
+
+SCRIPT = """
+import logging, sys
+logging.basicConfig(stream=sys.stdout)
+from strop.target.cpu import host_target
+from strop.target.runtime import setup_seconds
+print(host_target().arch and setup_seconds() > 0)
+"""
+
+
+def announced_and_timed():
+    with python_process(SCRIPT) as python:
+        output = python.communicate(timeout=120)[0]
+    return "One-time set-up" in output, output.split()[-1]
+
+
+def test_the_runtime_is_built_once_and_again_if_damaged(monkeypatch, tmp_path):
+    monkeypatch.setenv("STROP_HOME", str(tmp_path / "a home; with 'odd' $signs"))
+    assert announced_and_timed() == (True, "True")
+    assert announced_and_timed() == (False, "False")
+    (library,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    library.write_bytes(library.read_bytes()[:5000])
+    assert announced_and_timed() == (True, "True")
+
+
+def test_a_home_that_cannot_be_written_is_named(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("STROP_HOME", str(tmp_path / "file"))
+    with pytest.raises(ToolchainError, match="set STROP_HOME"):
+        agent_executable()

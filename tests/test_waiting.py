@@ -1,0 +1,42 @@
+import os
+import threading
+from concurrent.futures import CancelledError
+
+import pytest
+
+from strop.waiting import Deadline, DeadlineExpired, wait, worker_pool
+
+
+@pytest.fixture
+def pipe():
+    reading, writing = os.pipe()
+    with open(reading, "rb") as reader, open(writing, "wb", buffering=0) as writer:
+        yield reader, writer
+
+
+def test_an_expired_deadline_names_what_was_awaited(pipe):
+    with pytest.raises(DeadlineExpired, match=r"waited 0\.01 s for the kettle"):
+        wait(pipe[0], Deadline(0.01, "the kettle"))
+
+
+def test_data_that_has_arrived_counts_even_after_the_deadline(pipe):
+    pipe[1].write(b"x")
+    wait(pipe[0], Deadline(0, "a byte"))
+    assert pipe[0].read(1) == b"x"
+
+
+def test_leaving_a_pool_cancels_running_nested_and_queued_jobs(pipe):
+    started = threading.Event()
+
+    def nested():
+        with worker_pool(1) as inner:
+            waiting = inner.submit(wait, pipe[0], Deadline(600, "nothing"))
+            started.set()
+            waiting.result()
+
+    with pytest.raises(KeyboardInterrupt), worker_pool(1) as pool:
+        running, queued = pool.submit(nested), pool.submit(print)
+        assert started.wait(20)
+        raise KeyboardInterrupt
+    assert isinstance(running.exception(), CancelledError)
+    assert queued.cancelled()
