@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 from numpy.typing import NDArray
 
+from strop.errors import ModelError
 from strop.frontend.importer import check_sizes, import_model
 from strop.frontend.reader import read_model
 from strop.graph.model import Graph
@@ -21,8 +22,13 @@ def load_graph(
     inputs: Mapping[str, NDArray[Any]] | None = None,
 ) -> Graph:
     """The model's graph, for the shapes that `input_shapes` or the sample `inputs` give."""
-    # Nothing here holds the parsed file, so its copy of the weights is freed before the passes run.
-    graph = import_model(read_model(model), input_shapes or {}, inputs or {})
-    simplify(graph)
+    shapes = {} if input_shapes is None else input_shapes
+    samples = {} if inputs is None else inputs
+    try:
+        # Nothing holds on to the parsed file, so its copy of the weights goes before the passes.
+        graph = import_model(read_model(model), shapes, samples)
+        simplify(graph)
+    except MemoryError as error:
+        raise ModelError(f"out of memory while importing the model: {error}") from error
     check_sizes(graph)
     return graph

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from strop.frontend.reader import Source
 from strop.graph.model import Node, Value
-from strop.graph.passes.emitter import VIEWS, Emitter
+from strop.graph.passes.emitter import TOO_SLOW_TO_FOLD, VIEWS, Emitter
 
 RUN_TIME_TYPES = ("float32", "int64", "int32", "bool")
 TYPES_NOTE = "Tensors at run time must be float32, int64, int32 or bool."
@@ -74,8 +74,10 @@ class Layer(Emitter):
 
     def emit(self, op: str, *inputs: Value | float, **attrs: Any) -> Value:
         values = [x for x in inputs if isinstance(x, Value)]
-        if any(value.data is None for value in values):
+        if op in TOO_SLOW_TO_FOLD or any(value.data is None for value in values):
             _check_operands(op, values)
+        if "float" not in values[-1].dtype and any(isinstance(x, float) for x in inputs):
+            raise UnsupportedError(f"{values[-1].dtype} inputs are not supported")
         return super().emit(op, *inputs, **attrs)
 
     def append(self, node: Node) -> None:

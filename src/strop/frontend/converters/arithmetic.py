@@ -71,19 +71,26 @@ def power(layer: Layer) -> Value:
     if x.data is not None:
         check_fits(shape, "float64")
         return constant(np.power(x.data, exponents).astype(x.dtype))
-    exponent = float(exponents.item()) if exponents.size == 1 else np.nan
-    if not (abs(exponent) <= _LARGEST_EXPONENT and (2 * exponent).is_integer()):
+    if exponents.size != 1:
+        raise UnsupportedError("more than one exponent is not supported")
+    return layer.expand(raised(layer, x, float(exponents.item())), shape)
+
+
+def raised(layer: Layer, x: Value, exponent: float) -> Value:
+    """A power of `x`, from products and square roots."""
+    if not (abs(exponent) <= _LARGEST_EXPONENT and (4 * exponent).is_integer()):
         raise UnsupportedError(
-            f"the exponent must be one multiple of 0.5, from -{_LARGEST_EXPONENT} to "
-            f"{_LARGEST_EXPONENT}"
+            f"the exponent {exponent:g} is not supported, "
+            f"only multiples of 0.25 from -{_LARGEST_EXPONENT} to {_LARGEST_EXPONENT}"
         )
-    factors = [x] * int(abs(exponent))
-    if not exponent.is_integer():
-        factors.append(layer.emit("sqrt", x))
+    whole, quarters = divmod(int(4 * abs(exponent)), 4)
+    factors = [x] * whole
+    if quarters:
+        root = layer.emit("sqrt", x)
+        factors += [root] * (quarters // 2) + [layer.emit("sqrt", root)] * (quarters % 2)
     one = constant(np.ones((), x.dtype))
     result = functools.reduce(functools.partial(layer.emit, "mul"), factors or [one])
-    result = layer.emit("div", 1, result) if exponent < 0 else result
-    return layer.expand(result, shape)
+    return layer.emit("div", 1, result) if exponent < 0 else result
 
 
 @converts("Cast", "CastLike")

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from strop.frontend.converters.arithmetic import raised
 from strop.frontend.layer import Layer, UnsupportedError
 from strop.frontend.registry import converts
 from strop.graph.model import Value
@@ -63,3 +64,20 @@ def group_norm(layer: Layer) -> Value:
     grouped = layer.reshape(x, (batch, groups, channels // groups, *sizes))
     result = layer.reshape(_normalised(layer, "layer_norm", grouped, 2), x.shape)
     return layer.emit("add", layer.emit("mul", result, scale), bias)
+
+
+@converts("LRN")
+def local_response_norm(layer: Layer) -> Value:
+    x, size = layer.input(), layer.required("size")
+    if size < 1 or len(x.shape) < 2:
+        raise ValueError(f"a window of {size} channels does not fit {list(x.shape)}")
+    channels = x.shape[1]
+    before, after = min((size - 1) // 2, channels), min(size // 2, channels)
+    pads = ((0, 0), (before, after), *[(0, 0)] * (len(x.shape) - 2))
+    squares = layer.emit("pad", layer.emit("mul", x, x), pads=pads, value=0.0)
+    total = layer.take(squares, 1, range(channels))
+    for start in range(1, before + after + 1):
+        total = layer.emit("add", total, layer.take(squares, 1, range(start, start + channels)))
+    base = layer.emit("mul", total, layer.attribute("alpha", 1e-4) / size)
+    base = layer.emit("add", base, layer.attribute("bias", 1.0))
+    return layer.emit("div", x, raised(layer, base, layer.attribute("beta", 0.75)))

@@ -17,6 +17,8 @@ ELEMENTWISE = frozenset(
     | {"sigmoid", "relu", "gelu", "gelu_tanh", "silu", "equal", "less", "less_equal", "is_nan"}
     | {"logical_and", "logical_or", "logical_not", "where", "cast", "identity"}
 )
+# The NumPy evaluator would hold every product of these at once.
+TOO_SLOW_TO_FOLD = ("conv", "conv_transpose", "attention")
 
 
 @functools.cache
@@ -50,7 +52,7 @@ class Emitter:
         values = [x if isinstance(x, Value) else constant(np.array(x, dtype)) for x in inputs]
         node = make_node(op, values, self.layers, **attrs)
         arrays = [value.data for value in values if value.data is not None]
-        if len(arrays) < len(values):
+        if len(arrays) < len(values) or op in TOO_SLOW_TO_FOLD:
             self.append(node)
             return node.output
         check_fits(node.output.shape, node.output.dtype)
