@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from strop.kernel.expr import Branch, Const, Expr, IndexValue, Load, Op, Reduce
+from strop.kernel.expr import Branch, Const, Expr, Load, Op, Reduce
 from strop.kernel.index import Axis, Index, Inside, Lookup, Quotient, Remainder
 from strop.kernel.kernel import stages_behind
 from strop.kernel.stage import Stage, Tensor
@@ -113,8 +113,6 @@ class _Grid:
     def _compute(self, expr: Expr) -> Any:
         if isinstance(expr, Const):
             return expr.value
-        if isinstance(expr, IndexValue):
-            return self.index(expr.index)
         if isinstance(expr, Load):
             return self._read(expr)
         if isinstance(expr, Op):

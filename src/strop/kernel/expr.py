@@ -87,10 +87,6 @@ class Op(Expr):
     name: str
 
 
-class IndexValue(Expr):
-    index: Index
-
-
 class Branch(Expr):
     """The first child where `condition` holds, else the second. Only that one is evaluated."""
 
@@ -133,11 +129,6 @@ def maximum(a: ExprLike, b: ExprLike) -> Expr:
 
 def minimum(a: ExprLike, b: ExprLike) -> Expr:
     return op("minimum", a, b)
-
-
-def index_value(index: IndexLike) -> Expr:
-    index = as_index(index)
-    return IndexValue._intern("float32", (), (index,), index=index)
 
 
 def branch(index: IndexLike, start: int, stop: int, then: Expr, otherwise: Expr) -> Expr:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from math import prod
 
@@ -113,10 +113,3 @@ def copy(name: str, source: Tensor, order: Sequence[int] | None = None) -> Tenso
     axes = axes_of(source.shape)
     ordered = axes if order is None else [axes[dim] for dim in order]
     return stage(name, ordered, source[axes], shape=source.shape, position=axes, is_copy=True)
-
-
-def with_border(source: Tensor, border: float, order: Sequence[int]) -> Tensor:
-    """`source`, readable outside its shape. A stage gets the border itself, saving a copy."""
-    if source.stage is None or source.stage.dims is None or source.border is not None:
-        source = copy("padded", source, order)
-    return replace(source, border=border)

@@ -73,7 +73,8 @@ def conv(
     # Weights get a dimension for each axis, so that packing can follow the loops.
     dims = (*window.taps, k, *channels)
     weights = stage("weights", dims, w[channel, k, *window.taps], is_copy=True)
-    product = bordered(x, 0)[n, group * k.extent + k, *window.reads] * weights[dims]
+    image = bordered(x, 0, window.reads)
+    product = image[n, group * k.extent + k, *window.reads] * weights[dims]
     value = _with_bias(total(product, (*window.taps, k)), bias, channel)
     name = "depthwise" if groups > 1 and len(channels) == 1 and k.extent == 1 else "conv"
     axes = (n, *window.outputs, *channels)
@@ -134,7 +135,7 @@ def conv_transpose(
     weights = stage("weights", weight_axes, weight, is_copy=True)
 
     reads = [cells[d] + first[d] - taps[d] for d in dims]
-    product = bordered(x, 0)[n, source, *reads] * weights[weight_axes]
+    product = bordered(x, 0, reads)[n, source, *reads] * weights[weight_axes]
     value = _with_bias(total(product, (*taps, k)), bias, channel)
     at = [(cells[d] + first[d]) * strides[d] + phases[d] - pads[d][0] for d in dims]
     axes = (n, *(axis for pair in zip(cells, phases, strict=True) for axis in pair), *channels)

@@ -20,7 +20,7 @@ def max_pool(
     require_floats(x)
     w = slide(x, window, strides, dilations, pads, ceil_mode)
     n, c = Axis("n", x.shape[0]), Axis("c", x.shape[1])
-    value = reduce("maximum", bordered(x, float("-inf"))[n, c, *w.reads], w.taps)
+    value = reduce("maximum", bordered(x, float("-inf"), w.reads)[n, c, *w.reads], w.taps)
     return _pooled("max_pool", n, c, w, value)
 
 
@@ -38,7 +38,7 @@ def average_pool(
     require_floats(x)
     w = slide(x, window, strides, dilations, pads, ceil_mode)
     n, c = Axis("n", x.shape[0]), Axis("c", x.shape[1])
-    value = total(bordered(x, 0)[n, c, *w.reads], w.taps)
+    value = total(bordered(x, 0, w.reads)[n, c, *w.reads], w.taps)
     counted = const(1)
     inside: Expr = counted
     for read, extent, (before, after) in zip(w.reads, x.shape[2:], pads, strict=True):

@@ -1,11 +1,11 @@
 """The geometry that convolutions and pooling share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from strop.graph.ops.registry import require
-from strop.kernel.index import Axis, Index
-from strop.kernel.stage import Tensor, with_border
+from strop.kernel.index import Axis, Index, Inside
+from strop.kernel.stage import Tensor, copy
 
 Ints = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
@@ -20,8 +20,13 @@ def channels_last(rank: int) -> Ints:
     return (0, *range(2, rank), 1)
 
 
-def bordered(x: Tensor, border: float) -> Tensor:
-    return with_border(x, border, channels_last(len(x.shape)))
+def bordered(x: Tensor, border: float, reads: Sequence[Index]) -> Tensor:
+    """`x` as a stage that can be read at `reads`, giving `border` where they lie outside it."""
+    if x.stage is None:
+        x = copy("image", x, channels_last(len(x.shape)))
+    spans = zip(reads, x.shape[2:], strict=True)
+    is_inside = all(Inside(read, 0, extent).known for read, extent in spans)
+    return x if is_inside else replace(x, border=border)
 
 
 def check_geometry(x: Tensor, window: Ints, strides: Ints, dilations: Ints, pads: Pads) -> None:

@@ -72,14 +72,12 @@ def conv(x: Tensor, w: Tensor, bias: Tensor | None, pads: Pads, shape: Ints, til
     a, b, i, j = Axis("a", size), Axis("b", size), Axis("i", tile), Axis("j", tile)
     n, row, column = unflatten(t, grid)
 
-    kx = Axis("kx", 3)
-    taps = _transform_weights(tile, [w[c, k, ky, kx] for ky in range(3)])
-    halfway = stage("weight_columns", (a, kx, k, c), pick(a, taps))
-    taps = _transform_weights(tile, [halfway[a, tap, k, c] for tap in range(3)])
-    weights = stage("weights", (a, b, k, c), pick(b, taps))
+    columns = [_transform_weights(tile, [w[c, k, ky, kx] for ky in range(3)]) for kx in range(3)]
+    taps = [pick(b, _transform_weights(tile, across)) for across in zip(*columns, strict=True)]
+    weights = stage("weights", (a, b, k, c), pick(a, taps))
 
-    padded = bordered(x, 0)
     top, left = row * tile - pads[0][0], column * tile - pads[1][0]
+    padded = bordered(x, 0, (top + a, left + b))
     inputs = _transform_input(tile, [padded[n, k, top + y, left + b] for y in range(size)])
     halfway = stage("input_columns", (t, b, a, k), pick(a, inputs))
     inputs = _transform_input(tile, [halfway[t, y, a, k] for y in range(size)])

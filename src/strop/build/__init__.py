@@ -1,0 +1,1 @@
+"""From a partitioned graph and its schedules to programs that run."""

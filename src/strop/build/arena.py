@@ -1,0 +1,30 @@
+"""Plans one arena in which buffers share memory whenever their lifetimes allow."""
+
+from bisect import insort
+
+ALIGNMENT = 64
+
+
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+class Arena:
+    """First fit in running order. The lowest gap is also the one most likely to be in cache."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._taken: list[tuple[int, int]] = []
+
+    def take(self, size: int) -> int:
+        size, offset = aligned(max(size, 1)), 0
+        for start, stop in self._taken:
+            if start - offset >= size:
+                break
+            offset = stop
+        insort(self._taken, (offset, offset + size))
+        self.size = max(self.size, offset + size)
+        return offset
+
+    def release(self, offset: int) -> None:
+        self._taken = [span for span in self._taken if span[0] != offset]

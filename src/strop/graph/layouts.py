@@ -1,0 +1,53 @@
+"""Chooses the order in memory of each kernel's output, so that its vectors are contiguous."""
+
+from collections.abc import Mapping, Sequence
+
+from strop.graph.ops import OPERATORS
+from strop.graph.region import Region
+from strop.kernel.expr import Load
+from strop.kernel.index import ZERO, Axis, as_index
+from strop.kernel.kernel import stages_behind
+from strop.kernel.layout import Layout
+from strop.kernel.stage import Tensor
+
+
+def _average_stride(read: Load, layout: Layout, axis: Axis) -> float:
+    """An average, since a reshaped or repeated operand does not move in even steps."""
+    offset = layout.offset(read.at)
+    start = dict.fromkeys(offset.axes, ZERO)
+    ends = [start, {**start, axis: as_index(axis.extent - 1)}]
+    first, last = (offset.substitute(end, lambda _: 0).offset for end in ends)
+    return abs(last - first) / max(axis.extent - 1, 1)
+
+
+def _order_of_input(output: Tensor, layouts: Mapping[Tensor, Layout]) -> Sequence[Axis]:
+    """The output stage's axes, ordered as they are in the largest operand that varies."""
+    assert output.stage
+    axes = [axis for axis in output.stage.axes if axis.extent > 1]
+    reads = [
+        read
+        for tensor in stages_behind(output)
+        for read in (tensor.stage.loads if tensor.stage else ())
+        if read.tensor in layouts and not read.tensor.constant and read.axes >= set(axes)
+    ]
+    if not reads:
+        return axes
+    read = max(reads, key=lambda read: read.tensor.size)
+    return sorted(axes, key=lambda axis: -_average_stride(read, layouts[read.tensor], axis))
+
+
+def preferred_order(region: Region, operand_layouts: Sequence[Layout]) -> list[int]:
+    """The output's dimensions, from the outermost in."""
+    operands, output, _ = region.build()
+    assert output.stage
+    if any(OPERATORS[call.op].sets_layout for call in region.anchors):
+        axes: Sequence[Axis] = output.stage.axes
+    else:
+        axes = _order_of_input(output, dict(zip(operands, operand_layouts, strict=True)))
+    rank = {axis: place for place, axis in enumerate(axes)}
+    position = output.stage.position
+
+    def innermost_axis(dim: int) -> int:
+        return max((rank.get(axis, -1) for axis in position[dim].axes), default=-1)
+
+    return sorted(range(len(output.shape)), key=innermost_axis)

@@ -1,0 +1,140 @@
+"""A task: a region with the layouts of its operands and output. It is what gets tuned."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from math import log2, prod
+
+from strop.graph.ops.registry import DIRECT
+from strop.graph.region import Region
+from strop.kernel.expr import Load, Op, walk
+from strop.kernel.kernel import Kernel
+from strop.kernel.layout import Layout
+from strop.kernel.stage import ITEM_BYTES, Stage, Tensor
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An operand as it lies in memory, and how to fill it with data that exercises the kernel."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    constant: bool
+    index_limit: int | None
+    scale: float
+    positive: bool
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def stage_flops(stage: Stage) -> int:
+    """Arithmetic in the stage, counting a reduction's epilogue as free, as is customary."""
+    points = prod(axis.extent for axis in stage.axes + stage.reduce_axes)
+    counted = stage.reduction or stage.value
+    return points * (sum(isinstance(node, Op) for node in walk(counted)) + bool(stage.reduction))
+
+
+class Task:
+    def __init__(self, region: Region, layouts: tuple[Layout, ...]) -> None:
+        """`layouts` are the operands', then the output's."""
+        self.region, self.layouts = region, layouts
+        self.count = 0
+        self.key = _digest(repr((region, layouts)))
+        self.algorithms = region.build()[2]
+        self._kernels: dict[str, Kernel] = {}
+
+    def kernel(self, algorithm: str = DIRECT) -> Kernel:
+        if algorithm not in self._kernels:
+            operands, output, _ = self.region.build(algorithm)
+            layouts = dict(zip([*operands, output], self.layouts, strict=True))
+            self._kernels.setdefault(algorithm, Kernel(operands, output, layouts))
+        return self._kernels[algorithm]
+
+    @cached_property
+    def _working_stages(self) -> dict[Tensor, Stage]:
+        kernel = self.kernel()
+        stages = kernel.stages.items()
+        return {t: s for t, s in stages if not s.is_copy and not kernel.is_prepared(t)}
+
+    @cached_property
+    def family(self) -> str:
+        taps = [[a.extent > 1 for a in s.reduce_axes] for s in self._working_stages.values()]
+        return _digest(repr(([tensor.name for tensor in self._working_stages], taps)))
+
+    @cached_property
+    def size_vector(self) -> tuple[float, ...]:
+        """Logarithms of the last three spatial extents and the reduced size of each stage."""
+        sizes: list[int] = []
+        for stage in self._working_stages.values():
+            sizes += [1, 1, 1, *(axis.extent for axis in stage.axes)][-3:]
+            sizes.append(prod(axis.extent for axis in stage.reduce_axes))
+        return tuple(map(log2, sizes))
+
+    @cached_property
+    def title(self) -> str:
+        kernel = self.kernel()
+        main = [call.op for call in self.region.anchors] or [self.region.calls[-1].op]
+        sizes = [_dimensions(tensor) for tensor in (*kernel.operands[:1], kernel.output)]
+        weights = [t for t in kernel.operands if t.constant and len(t.shape) > 2]
+        is_one_conv = main == ["conv"] and weights
+        window = ["x".join(map(str, weights[0].shape[2:]))] if is_one_conv else []
+        return " ".join(["+".join(main), *window, " -> ".join(sizes)])
+
+    @cached_property
+    def flops(self) -> int:
+        """Those of the direct algorithm, whichever one runs."""
+        return sum(map(stage_flops, self._working_stages.values()))
+
+    @cached_property
+    def bytes(self) -> int:
+        """The least memory traffic: each operand once, or as much of it as is read."""
+        kernel = self.kernel()
+        reads = dict.fromkeys(kernel.operands, 0)
+        for stage in kernel.stages.values():
+            for read in stage.loads:
+                if read.tensor in reads:
+                    reads[read.tensor] += prod(axis.extent for axis in read.axes)
+        moved = [(t, min(t.size, count)) for t, count in reads.items()]
+        moved.append((kernel.output, kernel.output.size))
+        return sum(count * ITEM_BYTES[tensor.dtype] for tensor, count in moved)
+
+    @cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        kernel = self.kernel()
+        limits: dict[Tensor, int] = {}
+        risky: set[Tensor] = set()  # divisors and roots, which must stay away from zero
+        for stage in kernel.stages.values():
+            for node in walk(stage.value):
+                if isinstance(node, Op) and node.name in ("div", "sqrt"):
+                    under = walk(node.children[-1])
+                    risky.update(read.tensor for read in under if isinstance(read, Load))
+            for lookup in (found for r in stage.loads for i in r.at for found in i.lookups()):
+                for read in walk(lookup.value):
+                    if isinstance(read, Load):
+                        limit = limits.get(read.tensor, lookup.extent)
+                        limits[read.tensor] = min(limit, lookup.extent)
+        return tuple(
+            Operand(
+                (kernel.layouts[tensor].size,),
+                tensor.dtype,
+                tensor.constant,
+                limits.get(tensor),
+                _fill_scale(tensor),
+                tensor in risky,
+            )
+            for tensor in kernel.operands
+        )
+
+
+def _fill_scale(tensor: Tensor) -> float:
+    """Weights are scaled to keep sums near 1, where no activation saturates and hides a fault."""
+    if not tensor.constant or len(tensor.shape) < 2:
+        return 1.0
+    fan_in = tensor.shape[0] if len(tensor.shape) == 2 else prod(tensor.shape[1:])
+    return float(min(1.0, (3 / fan_in) ** 0.5))
+
+
+def _dimensions(tensor: Tensor) -> str:
+    return "x".join(map(str, tensor.shape)) or "scalar"

@@ -1,0 +1,113 @@
+"""Functions written with arithmetic, comparisons and bit casts alone, so that they vectorise.
+
+The coefficients are minimax fits of relative error. NaN passes through every function.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from strop.kernel.expr import Const, Expr, const, maximum, minimum, op
+
+# Adding this leaves a whole number in the low bits of a float, already biased as an exponent.
+_ROUNDER = 1.5 * 2**23 + 127
+_LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact
+_EXP = (1.0, 0.999999707, 0.499991495, 0.166676362, 0.0418979311, 0.00829031476)
+_ERF = (
+    (1.12837914, 0.193546003, 0.0531018765, 0.00388338695, 0.000284567326, 1.98678066e-06),
+    (1.0, 0.504858234, 0.115350395, 0.0152073355, 0.00118558249, 3.7420233e-05),
+)
+_TANH = (
+    (0.999999979, 0.133810244, 0.00349558676, 2.06090617e-05, 1.33546361e-08),
+    (1.0, 0.4671434, 0.0258769769, 0.000328563267, 7.77654725e-07),
+)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    value: Expr = const(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        value = value * x + coefficient
+    return value
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    return minimum(maximum(x, low), high)
+
+
+def _power_of_two(rounded: Expr) -> Expr:
+    bits = op("shift_left", op("bits", rounded, dtype="int32"), 23)
+    return op("bits", bits, dtype="float32")
+
+
+def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
+    """`mantissa` and a whole number n + _ROUNDER such that exp(x) == mantissa * 2^n."""
+    rounded = x * math.log2(math.e) + _ROUNDER
+    n = rounded - _ROUNDER
+    rest = n * (_LN2_HIGH - math.log(2)) + (n * -_LN2_HIGH + x)
+    return _polynomial(rest, _EXP), rounded
+
+
+def _exp_negative(x: Expr) -> Expr:
+    """exp of x <= 0. Results below the smallest normal float are zero."""
+    mantissa, rounded = _exp_parts(maximum(x, -88.0))
+    return mantissa * _power_of_two(rounded)
+
+
+def _exp(x: Expr) -> Expr:
+    mantissa, rounded = _exp_parts(_clamp(x, -104.0, 89.0))
+    # Two half-sized powers reach both infinity and the subnormal numbers.
+    n = rounded - _ROUNDER
+    half = n * 0.5 + _ROUNDER
+    return mantissa * _power_of_two(half) * _power_of_two(rounded - (half - _ROUNDER))
+
+
+def _odd_ratio(x: Expr, limit: float, fit: tuple[Sequence[float], Sequence[float]]) -> Expr:
+    """An odd function that is within rounding of 1 from `limit` on."""
+    x = _clamp(x, -limit, limit)
+    return x * _polynomial(x * x, fit[0]) / _polynomial(x * x, fit[1])
+
+
+def _gelu(x: Expr) -> Expr:
+    """x * (1 + erf(x / sqrt 2)) / 2, with the factors folded into the fit."""
+    top, bottom = ([c / 2**power for power, c in enumerate(side)] for side in _ERF)
+    limit = 4 * math.sqrt(2)
+    share = _odd_ratio(x, limit, ([c / math.sqrt(8) for c in top], bottom)) + 0.5
+    # Far below zero, x would magnify the rounding error of a share that should be zero.
+    return x * op("where", op("less", x, -limit), 0, share)
+
+
+def _over_one_plus_exp(x: Expr, exponent: Expr) -> Expr:
+    """x / (1 + exp(exponent)). From 88.7 on, the power of two is infinite and the result zero."""
+    mantissa, rounded = _exp_parts(_clamp(exponent, -87.0, 88.7))
+    return x / (mantissa * _power_of_two(rounded) + 1)
+
+
+def _gelu_tanh(x: Expr) -> Expr:
+    scale = -math.sqrt(8 / math.pi)
+    return _over_one_plus_exp(x, x * (x * x * (0.044715 * scale) + scale))
+
+
+def _extreme(a: Expr, b: Expr, prefers_second: Callable[[Expr, Expr], Expr]) -> Expr:
+    if isinstance(a, Const):
+        a, b = b, a
+    take_b = prefers_second(a, b)
+    if b.dtype == "float32" and (not isinstance(b, Const) or math.isnan(b.value)):
+        take_b = op("logical_or", take_b, op("is_nan", b))
+    return op("where", take_b, b, a)
+
+
+EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "maximum": lambda a, b: _extreme(a, b, lambda a, b: op("less", a, b)),
+    "minimum": lambda a, b: _extreme(a, b, lambda a, b: op("less", b, a)),
+    "larger": lambda a, b: op("where", op("less", a, b), b, a),
+    # Adding zero turns -0.0, which is not less than zero, into 0.0.
+    "abs": lambda x: op("where", op("less", x, 0), -x, x + 0),
+    "is_nan": lambda x: op("logical_not", op("equal", x, x)),
+    "exp": _exp,
+    "exp_negative": _exp_negative,
+    "erf": lambda x: _clamp(_odd_ratio(x, 4.0, _ERF), -1.0, 1.0),
+    "tanh": lambda x: _clamp(_odd_ratio(x, 9.0, _TANH), -1.0, 1.0),
+    "sigmoid": lambda x: _over_one_plus_exp(const(1), -x),
+    "silu": lambda x: _over_one_plus_exp(x, -x),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+}

@@ -1,0 +1,35 @@
+"""Search spaces. Each is a function that asks `choose` its questions and writes a schedule.
+
+Options come best estimate first, so the first answer to every question is the untuned default.
+"""
+
+from strop.graph.ops.registry import DIRECT
+from strop.graph.task import Task
+from strop.schedule.model import Schedule
+from strop.schedule.spaces import bands, bilinear, rows
+from strop.schedule.spaces.draft import Choose, Draft
+from strop.schedule.spaces.plain import plain_schedule
+from strop.schedule.spaces.stages import schedule_stage
+from strop.target.cpu import Target
+
+__all__ = ["Choose", "default_schedule", "draw", "plain_schedule"]
+
+
+def draw(task: Task, target: Target, threads: int, choose: Choose) -> Schedule:
+    algorithms = bilinear.ranked_algorithms(task, target)
+    algorithm = choose("algorithm", algorithms) if len(algorithms) > 1 else DIRECT
+    draft = Draft(task.kernel(algorithm), target, threads, choose)
+    if algorithm != DIRECT:
+        bilinear.schedule(draft)
+    elif bands.applies(draft):
+        bands.schedule(draft)
+    elif rows.applies(draft):
+        rows.schedule(draft)
+    for tensor in reversed(draft.kernel.stages):
+        if tensor not in draft.entries:
+            schedule_stage(draft, tensor)
+    return Schedule(algorithm, tuple(draft.entries[tensor] for tensor in draft.kernel.stages))
+
+
+def default_schedule(task: Task, target: Target, threads: int) -> Schedule:
+    return draw(task, target, threads, lambda name, options: options[0])

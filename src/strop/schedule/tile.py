@@ -1,0 +1,219 @@
+"""Lowers a register tile: its unrolled points, their accumulators, and the loops that sum."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+
+from strop.kernel.expr import neutral, op
+from strop.kernel.index import ZERO, Axis, Inside, flatten
+from strop.kernel.stage import Stage, Tensor
+from strop.schedule.box import Box, Span
+from strop.schedule.loops import Prefetch, Variable
+from strop.schedule.model import SERIAL, VECTOR, Loop, ScheduleError
+from strop.schedule.validate import is_reducing
+from strop.schedule.values import Context, Point
+
+LINE_FLOATS = 16
+Key = tuple[int, ...]
+Visit = Callable[[Box, Key, Axis | None], None]
+
+
+class Tile:
+    def __init__(
+        self,
+        context: Context,
+        tensor: Tensor,
+        stage: Stage,
+        loops: Sequence[Loop],
+        prefetch_over: Sequence[Axis] | None = None,
+    ) -> None:
+        """`prefetch_over` asks for prefetching, and holds the loops around the tile."""
+        self.context, self.writer = context, context.writer
+        self.tensor, self.stage, self.loops = tensor, stage, loops
+        self.prefetch_over = prefetch_over
+        vector = next((loop for loop in loops if loop.role == VECTOR), None)
+        self.lanes = context.lanes if vector else 1
+        self.sums_across_lanes = vector is not None and is_reducing(stage, vector)
+        self.sums: dict[Key, list[Variable]] = {}
+        self._summing: list[Axis] = []  # the open serial loops
+        self._vector = 0  # which vector of its loop is being visited
+        self._prefetched = False
+
+    def write(self, box: Box) -> None:
+        self.writer.forget_reads()
+        points: dict[Key, Point] = {}
+
+        def collect(box: Box, key: Key, lane: Axis | None) -> None:
+            points[key] = self._point(box, lane, self.stage.axes)
+
+        spatial = [loop for loop in self.loops if not is_reducing(self.stage, loop)]
+        self._walk(box, spatial, (), None, collect)
+        if self.stage.reduction is None:
+            for point in points.values():
+                self._finish(point, None)
+        else:
+            self._reduce(box, points)
+
+    def _point(self, box: Box, lane: Axis | None, axes: Sequence[Axis]) -> Point:
+        names = {axis.name for axis in axes}
+        for name, span in box.spans.items():
+            if span.extent > 1 and name.split(".")[0] in names:
+                raise ScheduleError(f"no loop of {self.tensor.name} steps through {name}")
+        return Point(self.context, box.point(), lane)
+
+    def _walk(
+        self, box: Box, loops: Sequence[Loop], key: Key, lane: Axis | None, visit: Visit
+    ) -> None:
+        """Visits each point. `key` tells the tile's spatial points apart, then its vectors."""
+        if not loops:
+            return visit(box, key, lane)
+        (name, tile, role), rest = loops[0], loops[1:]
+        box = box.flattened(name)
+        start, extent, *_ = box.spans[name]
+        is_keyed = not is_reducing(self.stage, loops[0])
+        done = 0
+        if role == SERIAL and extent // tile > 1:
+            with self.writer.loop(name, extent // tile) as loop:
+                self._summing.append(loop.axis)
+                inner = box.with_span(name, Span(start + loop.axis * tile, tile))
+                self._walk(inner, rest, key, lane, visit)
+                self._summing.pop()
+            done = extent // tile * tile
+        step = self.lanes if role == VECTOR else tile
+        for offset in range(done, extent, step):
+            span = Span(start + offset, min(step, extent - offset))
+            if role == VECTOR:
+                lane = Axis("lane", span.extent)
+                span = Span(span.start + lane, 1)
+                self._vector = offset // step
+            self._walk(
+                box.with_span(name, span), rest, (*key, offset) if is_keyed else key, lane, visit
+            )
+
+    def _reduce(self, box: Box, points: dict[Key, Point]) -> None:
+        reduction = self.stage.reduction
+        assert reduction
+        spans = [(box.spans[axis.name], axis.extent) for axis in reduction.over]
+        spans = [(span, extent) for span, extent in spans if span.extent < extent]
+        if spans and self.sums_across_lanes:
+            raise ScheduleError("a sum across lanes cannot be split by an outer loop")
+        is_first = [Inside(span.start, 0, 1) for span, _ in spans]
+        is_last = [Inside(span.start + span.extent, n, n + 1) for span, n in spans]
+        for key in points:
+            count = range(self._vectors_summed(box))
+            self.sums[key] = [
+                self.writer.declare("sum", reduction.dtype, self.lanes) for _ in count
+            ]
+
+        def each(action: Callable[[Point, list[Variable]], None]) -> Callable[[], None]:
+            def run() -> None:
+                for key, point in points.items():
+                    action(Point(self.context, point.at, point.lane), self.sums[key])
+
+            return run
+
+        self.writer.branch(is_first, each(self._start), each(self._resume))
+        self._walk(box, self.loops, (), None, self._accumulate)
+        self.writer.branch(is_last, each(self._finish), each(self._suspend))
+
+    def _vectors_summed(self, box: Box) -> int:
+        """How many accumulators each point has: several vectors hide the latency of adding."""
+        if not self.sums_across_lanes:
+            return 1
+        name = next(loop.axis for loop in self.loops if loop.role == VECTOR)
+        tiles = [loop.tile for loop in self.loops if loop.axis == name and loop.role != VECTOR]
+        return -(-min([box.flattened(name).spans[name].extent, *tiles]) // self.lanes)
+
+    def _start(self, point: Point, sums: list[Variable]) -> None:
+        assert self.stage.reduction
+        start = point.value(neutral(self.stage.reduction.name, self.stage.reduction.dtype))
+        for variable in sums:
+            self.writer.assign(variable, start)
+
+    def _resume(self, point: Point, sums: list[Variable]) -> None:
+        at = [point.index(index) for index in self.stage.position]
+        self.writer.assign(sums[0], point.read(self.tensor, at))
+
+    def _suspend(self, point: Point, sums: list[Variable]) -> None:
+        point.write(self.tensor, [point.index(index) for index in self.stage.position], sums[0])
+
+    def _accumulate(self, box: Box, key: Key, lane: Axis | None) -> None:
+        reduction = self.stage.reduction
+        assert reduction
+        point = self._point(box, lane, reduction.over)
+        if self.prefetch_over is not None and not self._prefetched:
+            self._prefetched = True
+            self._prefetch(point, self.prefetch_over)
+        term = point.value(reduction.children[0])
+        variable = self.sums[key][self._vector if self.sums_across_lanes else 0]
+        if self.sums_across_lanes and lane and lane.extent < self.lanes:
+            spare = point.value(neutral(reduction.name, reduction.dtype))
+            order = [n if n < lane.extent else self.lanes + n for n in range(self.lanes)]
+            term = self._shuffle(term, spare, order)
+        self.writer.assign(variable, self._combine(self.writer.current(variable), term))
+
+    def _shuffle(self, a: Variable, b: Variable, order: Sequence[int]) -> Variable:
+        wide = [self.writer.widen(value, self.lanes) for value in (a, b)]
+        return self.writer.let("shuffle", [*wide, *order], a.dtype, self.lanes)
+
+    def _combine(self, a: Variable, b: Variable) -> Variable:
+        reduction = self.stage.reduction
+        assert reduction
+        point = Point(self.context, {}, None)
+        point.known = {reduction: a, reduction.children[0]: b}
+        return point.value(op(reduction.name, reduction, reduction.children[0]))
+
+    def _total(self, sums: list[Variable]) -> Variable:
+        total, *others = map(self.writer.current, sums)
+        for other in others:
+            total = self._combine(total, other)
+        if not self.sums_across_lanes:
+            return total
+        distance = self.lanes // 2
+        while distance:
+            partners = [lane ^ distance for lane in range(self.lanes)]
+            total = self._combine(total, self._shuffle(total, total, partners))
+            distance //= 2
+        return self.writer.lane(total, 0)
+
+    def _finish(self, point: Point, sums: list[Variable] | None) -> None:
+        limits = [point.condition(limit) for limit in self.stage.limits]
+        if any(point.varies(limit.index) and limit.known is None for limit in limits):
+            raise ScheduleError(f"the vectors of {self.tensor.name} straddle its edge")
+        self.writer.branch(limits, partial(self._store, point, sums))
+
+    def _store(self, point: Point, sums: list[Variable] | None) -> None:
+        if sums and self.stage.reduction:
+            point.known[self.stage.reduction] = self._total(sums)
+        at = [point.index(index) for index in self.stage.position]
+        point.write(self.tensor, at, point.value(self.stage.value))
+
+    def _prefetch(self, point: Point, around: Sequence[Axis]) -> None:
+        """Packed weights lie in the order of use, so the next panel follows this one. Its lines
+        are spread evenly over all the tiles that use this one."""
+        assert self.stage.reduction
+        packed = [
+            read
+            for read in self.stage.loads
+            if read.tensor.constant and read.tensor.stage and read.tensor in self.context.stored
+        ]
+        if not packed or not self._summing:
+            return
+        storage = self.context.storage(packed[0].tensor)
+        offset = storage.offset([point.index(index) for index in packed[0].at])
+        sharing: list[Axis] = []
+        for axis in reversed(around):
+            if axis in offset.axes:
+                break
+            sharing.insert(0, axis)
+        inner = frozenset(self._summing)
+        moving = offset.only(lambda atom: bool(atom.axes & inner))
+        panel = moving.high - moving.low + (offset.stride(self._summing[-1]) or 0)
+        turns = [*sharing, *self._summing]
+        extents = [axis.extent for axis in turns]
+        advance = -(-panel // prod(extents))
+        first = (offset - moving).substitute({point.lane: ZERO} if point.lane else {})
+        target = first + flatten(turns, extents) * advance + panel
+        pointer = self.writer.pointer(storage.name, packed[0].dtype, target)
+        for line in range(0, advance, LINE_FLOATS):
+            self.writer.body.append(Prefetch(pointer, target.offset + line))

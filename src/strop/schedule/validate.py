@@ -1,0 +1,97 @@
+"""Checks a schedule against its kernel. Records come from anywhere, so nothing is assumed."""
+
+from strop.kernel.kernel import Kernel
+from strop.kernel.layout import splits_are_whole
+from strop.kernel.stage import Stage, Tensor
+from strop.schedule.model import (
+    INLINE,
+    INSIDE,
+    PARALLEL,
+    PLACES,
+    ROLES,
+    SERIAL,
+    VECTOR,
+    WHOLE,
+    Loop,
+    Schedule,
+    ScheduleError,
+    StageSchedule,
+)
+
+
+def is_reducing(stage: Stage, loop: Loop) -> bool:
+    return loop.axis.split(".")[0] in (axis.name for axis in stage.reduce_axes)
+
+
+def tile_start(stage: Stage, loops: tuple[Loop, ...]) -> int:
+    """How many loops lie outside the register tile: all up to the last true spatial loop."""
+    outer = [
+        n + 1
+        for n, loop in enumerate(loops)
+        if loop.role in (PARALLEL, SERIAL) and not is_reducing(stage, loop)
+    ]
+    return max(outer, default=0)
+
+
+def match_stages(kernel: Kernel, schedule: Schedule) -> dict[Tensor, StageSchedule]:
+    """Each stage's part of the schedule."""
+    tensors = {tensor.name: tensor for tensor in kernel.stages}
+    if sorted(tensors) != sorted(entry.name for entry in schedule.stages):
+        raise ScheduleError("the schedule names other stages than the kernel has")
+    by_name = {entry.name: entry for entry in schedule.stages}
+    entries = {tensor: by_name[name] for name, tensor in tensors.items()}
+    for tensor, entry in entries.items():
+        fault = _place_fault(kernel, tensor, entry) or _loop_fault(kernel.stages[tensor], entry)
+        if not fault and entry.place == INSIDE:
+            host = tensors.get(entry.host)
+            fault = _host_fault(kernel.stages[host], entries[host], entry) if host else "no host"
+        if fault:
+            raise ScheduleError(f"the schedule does not fit the stage {tensor.name}: {fault}")
+    return entries
+
+
+def _place_fault(kernel: Kernel, tensor: Tensor, entry: StageSchedule) -> str | None:
+    stage = kernel.stages[tensor]
+    if entry.place not in PLACES:
+        return "its place is unknown"
+    if entry.place != WHOLE and (tensor is kernel.output or stage.dims is None):
+        return "it must be computed whole"
+    if entry.place == INLINE:
+        return "a reduction cannot be inlined" if stage.reduction else None
+    if tensor is not kernel.output and not splits_are_whole(entry.storage, len(tensor.shape)):
+        return "its storage does not cover its dimensions"
+    return None
+
+
+def _host_fault(stage: Stage, host: StageSchedule, entry: StageSchedule) -> str | None:
+    parallel = sum(loop.role == PARALLEL for loop in host.loops)
+    if host.place == INLINE or host is entry:
+        return "its host has no loops"
+    if not parallel <= entry.depth <= tile_start(stage, host.loops):
+        return "its host has no such loop"
+    return None
+
+
+def _loop_fault(stage: Stage, entry: StageSchedule) -> str | None:
+    spatial = {axis.name for axis in stage.axes}
+    reducing = {axis.name for axis in stage.reduce_axes}
+    start = tile_start(stage, entry.loops)
+    roles = [loop.role for loop in entry.loops]
+    parallel = [loop.axis for loop in entry.loops if loop.role == PARALLEL]
+    for number, loop in enumerate(entry.loops):
+        names = set(loop.axis.split("."))
+        if loop.role not in ROLES or loop.tile < 1 or not (names <= spatial or names <= reducing):
+            return f"{loop} is not one of its loops"
+        if number < start and loop.role not in (PARALLEL, SERIAL):
+            return f"{loop} lies outside the register tile"
+        if number < start and names <= reducing:
+            keeps_type = stage.reduction and stage.reduction.dtype == stage.value.dtype
+            if loop.role == PARALLEL or len(names) > 1 or stage.limits or not keeps_type:
+                return f"{loop} cannot keep partial results in memory"
+    if PARALLEL in roles[len(parallel) :] or len(set(parallel)) < len(parallel):
+        return "parallel loops must come first, once for each axis"
+    if parallel and entry.place != WHOLE:
+        return "only a whole stage can have parallel loops"
+    if roles.count(VECTOR) > 1:
+        return "it has two vector loops"
+    return None

@@ -1,0 +1,183 @@
+"""Lowers an expression at one point, or along one vector, to reads and arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from strop.kernel.expr import Branch, Const, Expr, Load, Op, const
+from strop.kernel.index import Axis, Index, Inside, Lookup, as_index
+from strop.kernel.layout import Layout
+from strop.kernel.stage import Tensor
+from strop.kernel.vectormath import EXPANSIONS
+from strop.schedule.loops import CheckIndex, Variable, Write
+from strop.schedule.model import ScheduleError
+from strop.schedule.writer import Writer
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Memory that holds a tensor's elements from `origin` on."""
+
+    name: str
+    layout: Layout
+    origin: tuple[Index, ...] | None = None
+    ring: int | None = None  # a dimension that wraps around
+    has_slack: bool = False  # whether a vector may be read past the last element
+
+    def offset(self, at: Sequence[Index]) -> Index:
+        if self.origin is not None:
+            at = [index - start for index, start in zip(at, self.origin, strict=True)]
+        if self.ring is not None:
+            at = [i % self.layout.room[d] if d == self.ring else i for d, i in enumerate(at)]
+        return self.layout.offset(at)
+
+
+@dataclass
+class Context:
+    """What all the points of one function share."""
+
+    lanes: int
+    inlined: frozenset[Tensor]
+    stored: dict[Tensor, Storage]
+    writer: Writer = field(default_factory=Writer)
+    used: dict[Tensor, None] = field(default_factory=dict)
+    expansions: dict[Expr, Expr] = field(default_factory=dict)
+
+    def storage(self, tensor: Tensor) -> Storage:
+        if tensor not in self.stored:
+            raise ScheduleError(f"{tensor.name} is read outside the loop that computes it")
+        self.used[tensor] = None
+        return self.stored[tensor]
+
+
+class Point:
+    """The axes have the values `at`. If `lane` is given, those depend on it: it is a vector."""
+
+    def __init__(self, context: Context, at: Mapping[Axis, Index], lane: Axis | None) -> None:
+        self.context, self.writer = context, context.writer
+        self.at = at
+        self.lane = lane if lane and lane.extent > 1 else None
+        self.known: dict[Expr, Variable] = {}
+        self._checked: dict[Lookup, Axis] = {}
+
+    def index(self, index: Index) -> Index:
+        return index.substitute(self.at, self._look_up)
+
+    def condition(self, condition: Inside) -> Inside:
+        return Inside(self.index(condition.index), condition.start, condition.stop)
+
+    def varies(self, index: Index) -> bool:
+        return self.lane is not None and self.lane in index.axes
+
+    def _look_up(self, lookup: Lookup) -> Axis:
+        if lookup not in self._checked:
+            value = self.value(lookup.value)
+            self._checked[lookup] = self.writer.axis("row", lookup.extent)
+            self.writer.body.append(CheckIndex(self._checked[lookup], value))
+        return self._checked[lookup]
+
+    def value(self, expr: Expr) -> Variable:
+        if expr not in self.known:
+            self.known[expr] = self._compute(expr)
+        return self.known[expr]
+
+    def _compute(self, expr: Expr) -> Variable:
+        if isinstance(expr, Load):
+            return self._load(expr)
+        if isinstance(expr, Const):
+            return self.writer.let("const", [expr.value], expr.dtype, 1)
+        if isinstance(expr, Branch):
+            return self._choose(expr, [self.condition(expr.condition)], self, *expr.children[:2])
+        assert isinstance(expr, Op)
+        if expr.name in EXPANSIONS:
+            if expr not in self.context.expansions:
+                self.context.expansions[expr] = EXPANSIONS[expr.name](*expr.children)
+            return self.value(self.context.expansions[expr])
+        args = [self.value(child) for child in expr.children]
+        lanes = max(arg.lanes for arg in args)
+        args = [self.writer.widen(arg, lanes) for arg in args]
+        return self.writer.let(expr.name, args, expr.dtype, lanes)
+
+    def _choose(
+        self, expr: Expr, conditions: list[Inside], point: Point, then: Expr, otherwise: Expr
+    ) -> Variable:
+        """The value of `expr`, which is `then` at `point` if the conditions hold."""
+        if any(condition.known is False for condition in conditions):
+            return point.value(otherwise)
+        conditions = [condition for condition in conditions if not condition.known]
+        if not conditions:
+            return point.value(then)
+        if any(self.varies(condition.index) for condition in conditions):
+            return self._lane_by_lane(expr)
+        lanes = self.context.lanes if self._depends_on_lane(expr) else 1
+        result = self.writer.declare("v", expr.dtype, lanes)
+
+        def side(value: Expr) -> Callable[[], None]:
+            # A fresh point, because what it computes is out of scope after the branch.
+            fresh = Point(self.context, point.at, self.lane)
+            return lambda: self.writer.assign(result, fresh.value(value))
+
+        self.writer.branch(conditions, side(then), side(otherwise))
+        return result
+
+    def _depends_on_lane(self, expr: Expr) -> bool:
+        return any(self.varies(self.at[axis]) for axis in expr.axes if axis in self.at)
+
+    def _lane_by_lane(self, expr: Expr) -> Variable:
+        scalars = [point.value(expr) for point in self._lanes()]
+        return self.writer.let("pack", scalars, expr.dtype, self.context.lanes)
+
+    def _lanes(self) -> list[Point]:
+        assert self.lane
+        fixed = [{self.lane: as_index(lane)} for lane in range(self.lane.extent)]
+        points = [{axis: i.substitute(lane) for axis, i in self.at.items()} for lane in fixed]
+        return [Point(self.context, at, None) for at in points]
+
+    def _load(self, read: Load) -> Variable:
+        if any(map(self._depends_on_lane, read.children)):
+            return self._lane_by_lane(read)
+        tensor, at = read.tensor, [self.index(index) for index in read.at]
+        if tensor not in self.context.inlined:
+            return self.read(tensor, at)
+        assert tensor.stage and tensor.stage.dims is not None
+        point = Point(self.context, {a: at[d] for a, d in tensor.stage.dims.items()}, self.lane)
+        if tensor.border is None:
+            return point.value(tensor.stage.value)
+        # Only dimensions that can stray are tested; a loop's own range may be too loose to tell.
+        bounds = zip(at, read.at, tensor.shape, strict=True)
+        inside = [Inside(i, 0, n) for i, plain, n in bounds if not Inside(plain, 0, n).known]
+        return self._choose(read, inside, point, tensor.stage.value, const(tensor.border))
+
+    def _offsets(self, storage: Storage, at: Sequence[Index], dtype: str) -> list[Index]:
+        """The offset of each lane, or just of the first if the rest follow or repeat it."""
+        offset = storage.offset(at)
+        if self.lane is None or not self.varies(offset):
+            return [offset]
+        if offset.stride(self.lane) == 1 and dtype != "bool":
+            return [offset]
+        return [offset.substitute({self.lane: as_index(n)}) for n in range(self.lane.extent)]
+
+    def read(self, tensor: Tensor, at: Sequence[Index]) -> Variable:
+        storage, lanes = self.context.storage(tensor), self.context.lanes
+        offsets = self._offsets(storage, at, tensor.dtype)
+        if self.lane and self.varies(offsets[0]):
+            count = lanes if storage.has_slack else self.lane.extent
+            first = offsets[0] - self.lane
+            return self.writer.read(storage.name, tensor.dtype, first, count, lanes)
+        scalars = [self.writer.read(storage.name, tensor.dtype, o, 1, 1) for o in offsets]
+        if len(scalars) == 1:
+            return scalars[0]
+        return self.writer.let("pack", scalars, tensor.dtype, lanes)
+
+    def write(self, tensor: Tensor, at: Sequence[Index], value: Variable) -> None:
+        storage = self.context.storage(tensor)
+        offsets = self._offsets(storage, at, tensor.dtype)
+        if self.lane and self.varies(offsets[0]):
+            wide = self.writer.widen(value, self.context.lanes)
+            writes = [(offsets[0] - self.lane, wide, self.lane.extent)]
+        else:
+            writes = [(o, self.writer.lane(value, lane), 1) for lane, o in enumerate(offsets)]
+        for offset, part, count in writes:
+            pointer = self.writer.pointer(storage.name, tensor.dtype, offset)
+            self.writer.body.append(Write(pointer, offset.offset, part, count))
