@@ -159,6 +159,7 @@ RESIZING = [
         for mapping in ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
     ),
     case(IMAGE, 'y = Resize<mode="linear">(x, , s)', s=[1.0, 1.0, 2.5, 2.5]),
+    case("float[1,2,5,4] x", 'y = Resize<mode="cubic">(x, , s)', s=[1.0, 1.0, 0.6, 2.5]),
     case(IMAGE, "y = Resize<axes=[3]>(x, , s)", 18, s=[0.7]),
     case(IMAGE, 'y = Upsample<mode="linear">(x, s)', 9, s=[1.0, 1.0, 2.0, 3.0]),
     case(IMAGE, "y = Upsample<scales=[1.0, 1.0, 2.0, 2.0]>(x)", 7),

@@ -72,7 +72,7 @@ def test_refuses(proto, complaint):
 
 
 def test_lists_every_unsupported_node_and_blames_no_other():
-    nodes = """a = Resize<mode="cubic">(x, , s)  b = Relu(a)  c = Dropout(b, , t)  d = Atan(c)
+    nodes = """a = Resize<exclude_outside=1>(x, , s)  b = Relu(a)  c = Dropout(b, , t)  d = Atan(c)
         e = Atan(d)  f = NonZero(e)  g = Shape(f)  h = Reshape(e, g)  y = Hardmax(h)"""
     error = refusal(model(IMAGE, nodes, s=[1.0, 1.0, 2.0, 2.0], t=True))
     assert error.summary == "cannot import 6 nodes of the model"

@@ -99,8 +99,9 @@ def _parse(path: Path) -> onnx.ModelProto:
     for signature, kind, remedy in _OTHER_FORMATS:
         if start.startswith(signature):
             raise ModelError(f"{path} is not an ONNX model: it is {kind}", remedy=remedy)
+    proto = onnx.ModelProto()
     try:
-        return onnx.ModelProto.FromString(content)
+        proto.ParseFromString(content)
     except DecodeError as error:
         if content.startswith(b"\x08"):  # the IR version, with which every writer begins
             raise ModelError(
@@ -109,6 +110,7 @@ def _parse(path: Path) -> onnx.ModelProto:
                 remedy=_FETCH_AGAIN,
             ) from error
         raise ModelError(f"{path} is not an ONNX model", remedy=_EXPORT) from error
+    return proto
 
 
 def _read(path: Path) -> bytes:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx
 
@@ -57,6 +58,6 @@ def check_signature(node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:
             raise UnsupportedError(
                 f"version {schema.since_version} of it has no attribute {attribute.name!r}"
             )
-        kind = known[attribute.name].type
+        kind: Any = known[attribute.name].type  # an enum, which onnx does not declare as one
         if attribute.type != int(kind):
             raise ValueError(f"its attribute {attribute.name!r} must be of type {kind.name}")

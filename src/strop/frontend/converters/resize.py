@@ -1,5 +1,6 @@
 """Resizing, one axis at a time. Where each output reads its input is worked out at import."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ Floats = NDArray[np.float64]
 
 _MAPPINGS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+_LONGEST_AXIS = 2**22  # beyond it, float32 coordinates cannot tell neighbours apart
 
 
 @dataclass(frozen=True)
@@ -29,28 +31,33 @@ class _Stretch:
 @converts("Resize", "Upsample")
 def resize(layer: Layer) -> Value:
     x, stretches = layer.input(), _stretches(layer)
-    linear = layer.choice("mode", "nearest", "linear") == "linear"
+    mode = layer.choice("mode", "nearest", "linear", *["cubic"] * (layer.version >= 11))
+    bend = layer.attribute("cubic_coeff_a", -0.75)
     if layer.version < 11:
         mapping, rounding = "asymmetric", "floor"
-        if not linear and any(stretch.scale < 1 for stretch in stretches):
+        if mode == "nearest" and any(stretch.scale < 1 for stretch in stretches):
             raise UnsupportedError("before version 11, shrinking has no defined rounding")
     else:
         mapping = layer.choice("coordinate_transformation_mode", *_MAPPINGS)
         rounding = layer.choice("nearest_mode", *_ROUNDINGS)
         layer.choice("antialias", 0)
         layer.choice("exclude_outside", 0)
-        # These concern only cubic interpolation and cropping.
-        layer.ignore("cubic_coeff_a", "extrapolation_value")
+        # This attribute and the region of interest concern only cropping, which is refused.
+        layer.ignore("extrapolation_value")
         layer.optional(1)
     for stretch in (stretch for stretch in stretches if stretch.scale != 1):
+        if stretch.after == stretch.before:
+            raise UnsupportedError(f"a scale of {stretch.scale:g} that keeps the size is ambiguous")
         if stretch.after < 1:
             raise UnsupportedError("an empty result is not supported")
-        check_fits(with_item(x.shape, stretch.axis, stretch.after), "float64")
-        sources = np.clip(_sources(stretch, mapping), 0, stretch.before - 1)
-        if linear:
-            x = _interpolated(layer, x, stretch.axis, sources)
-        else:
+        check_fits(with_item(x.shape, stretch.axis, stretch.after), x.dtype)
+        if max(stretch.before, stretch.after) > _LONGEST_AXIS:
+            raise UnsupportedError(f"an axis longer than {_LONGEST_AXIS} is not supported")
+        sources = _sources(stretch, mapping)
+        if mode == "nearest":
             x = _nearest(layer, x, stretch.axis, _rounded(sources, rounding))
+        else:
+            x = _interpolated(layer, x, stretch.axis, _taps(sources, mode, bend))
     return x
 
 
@@ -89,28 +96,40 @@ def _sources(stretch: _Stretch, mapping: str) -> Floats:
     return ((at + shift) / stretch.scale).astype(np.float32).astype(np.float64) - shift
 
 
-def _rounded(sources: Floats, rounding: str) -> NDArray[np.int64]:
+def _rounded(sources: Floats, rounding: str) -> Floats:
     if rounding.startswith("round"):
-        whole = np.ceil(sources - 0.5) if rounding.endswith("floor") else np.floor(sources + 0.5)
-    else:
-        whole = np.floor(sources) if rounding == "floor" else np.ceil(sources)
-    return whole.astype(np.int64)
+        return np.ceil(sources - 0.5) if rounding.endswith("floor") else np.floor(sources + 0.5)
+    return np.floor(sources) if rounding == "floor" else np.ceil(sources)
 
 
-def _nearest(layer: Layer, x: Value, axis: int, indices: NDArray[np.int64]) -> Value:
+def _nearest(layer: Layer, x: Value, axis: int, at: Floats) -> Value:
+    """The elements at whole coordinates. Those outside the input take its edge."""
+    indices = np.clip(at, 0, x.shape[axis] - 1).astype(np.int64)
     factor = len(indices) // x.shape[axis]
     if np.array_equal(indices, np.arange(x.shape[axis]).repeat(factor)):
         return repeated(layer, x, axis, factor, each_element=True)
     return layer.emit("gather", x, constant(indices), axis=axis)
 
 
-def _interpolated(layer: Layer, x: Value, axis: int, sources: Floats) -> Value:
+def _taps(sources: Floats, mode: str, bend: float) -> list[tuple[Floats, Floats]]:
+    """The neighbours that each output mixes: their coordinates and their weights."""
+    taps = []
+    for offset in range(2) if mode == "linear" else range(-1, 3):
+        at = np.floor(sources) + offset
+        gap = np.abs(at - sources)
+        # The two pieces of Keys' cubic kernel.
+        near = ((bend + 2) * gap - bend - 3) * gap**2 + 1
+        far = bend * (gap - 1) * (gap - 2) ** 2
+        taps.append((at, 1 - gap if mode == "linear" else np.where(gap <= 1, near, far)))
+    return taps
+
+
+def _interpolated(layer: Layer, x: Value, axis: int, taps: list[tuple[Floats, Floats]]) -> Value:
     if x.dtype != "float32":
         raise UnsupportedError(f"{x.dtype} cannot be interpolated")
-    low = np.floor(sources).astype(np.int64)
-    share = (sources - low).reshape(-1, *[1] * (len(x.shape) - axis - 1))
+    along = (-1, *[1] * (len(x.shape) - axis - 1))
     terms = [
-        layer.emit("mul", _nearest(layer, x, axis, indices), constant(weights.astype(np.float32)))
-        for indices, weights in ((low, 1 - share), (np.minimum(low + 1, x.shape[axis] - 1), share))
+        layer.emit("mul", _nearest(layer, x, axis, at), constant(share.astype("f4").reshape(along)))
+        for at, share in taps
     ]
-    return layer.emit("add", *terms)
+    return functools.reduce(functools.partial(layer.emit, "add"), terms)
