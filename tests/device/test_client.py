@@ -119,6 +119,13 @@ def test_compare(device, actual, reference, difference):
     assert device.compare("a", "b").within(1e-4) == (difference[0] == 0)
 
 
+def test_half_precision_is_read_as_numpy_reads_it(device):
+    device.write("zero", np.zeros(1, np.float16))
+    for value in np.array([6e-8, -1e-5, 0.1, -65504, math.inf], np.float16):
+        device.write("a", np.array([value]))
+        assert device.compare("a", "zero").largest_error == abs(float(value))
+
+
 def test_unwritten_memory_reads_as_nan(device):
     assert_works(device)
     for kernel, nans in (("skip_first", 1), ("read_scratch", 100)):

@@ -1,3 +1,4 @@
+import shlex
 import tempfile
 
 import numpy as np
@@ -11,6 +12,7 @@ from strop.errors import ToolchainError
 from strop.target import toolchain
 from strop.target.cpu import generic_target, host_target
 from strop.target.toolchain import Toolchain
+from strop.target.zig import zig
 from strop.waiting import worker_pool
 
 SOURCE = """
@@ -37,6 +39,14 @@ def test_a_blob_runs_after_another_with_its_constants_and_hidden_calls(cc):
     with Runner(program, 1) as runner:
         runner.run([kernels.ramp(25)], [y])
     assert y.tolist() == [(i if i < 11 else 0) + (1, 2, 4)[i % 3] for i in range(25)]
+
+
+def test_a_named_clang_cross_compiles_like_the_bundled_one(tmp_path):
+    clang = tmp_path / "my clang"
+    clang.write_text(f'#!/bin/sh\nexec {shlex.quote(zig())} clang "$@"\n')
+    clang.chmod(0o755)
+    named, bundled = (Toolchain(generic_target("neon"), cc) for cc in (str(clang), None))
+    assert named.compile(SOURCE, ["second"]) == bundled.compile(SOURCE, ["second"])
 
 
 def test_every_instruction_set_gets_its_own_code():

@@ -25,13 +25,14 @@ class Model:
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         check_processor(artifact.target, host_target())
-        self.threads = default_threads(artifact.threads) if threads is None else threads
         self.inputs: tuple[TensorInfo, ...] = artifact.program.plan.inputs
         self.outputs: tuple[TensorInfo, ...] = artifact.program.plan.outputs
         self._inputs = [(t.name, t.shape, np.dtype(t.dtype)) for t in self.inputs]
         self._outputs = [(t.name, t.shape, np.dtype(t.dtype)) for t in self.outputs]
         self._steps = artifact.about.get("steps", [])
-        runner = Runner(artifact.program, self.threads)
+        threads = default_threads(artifact.threads) if threads is None else threads
+        runner = Runner(artifact.program, threads)
+        self.threads = runner.threads
         self._open: tuple[Runner, Artifact] | None = (
             runner,
             dataclasses.replace(artifact, program=runner.program),

@@ -88,6 +88,18 @@ void strop_thread_join(strop_thread thread) { pthread_join(thread, NULL); }
 
 void strop_thread_yield(void) { sched_yield(); }
 
+int strop_current_core(void) { return sched_getcpu(); }
+
+void strop_leave_core(int core) {
+  cpu_set_t allowed, others;
+  if (core < 0 || sched_getcpu() != core) return;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 void strop_sleep_on(atomic_uint *word, unsigned seen) {
   syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
 }

@@ -23,7 +23,7 @@ typedef struct {
 
 enum { STROP_HUGE_FROM = 256 << 10 };
 
-/* Sizes from STROP_HUGE_FROM get huge pages, if the system gives any. `start` is NULL on failure. */
+/* From STROP_HUGE_FROM up, it asks for huge pages. On failure `start` is NULL. */
 strop_pages strop_map(size_t size);
 strop_pages strop_map_code(const void *code, size_t size);
 void strop_set_writable(strop_pages pages, bool writable);
@@ -33,6 +33,9 @@ typedef pthread_t strop_thread;
 bool strop_thread_start(strop_thread *thread, void *(*body)(void *), void *argument);
 void strop_thread_join(strop_thread thread);
 void strop_thread_yield(void);
+int strop_current_core(void);
+/* If this thread is on `core`, move it to another. It is not pinned there. */
+void strop_leave_core(int core);
 
 /* Sleep unless `word` has moved on from `seen`. May return early. */
 void strop_sleep_on(atomic_uint *word, unsigned seen);

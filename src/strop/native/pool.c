@@ -31,11 +31,12 @@ struct strop_pool {
 
   _Alignas(APART) atomic_uint phase; /* Odd between begin and end. */
   atomic_uint sleepers;
+  atomic_int waking_core; /* Where the caller was when it last roused the workers. */
   atomic_bool stopping;
 
   _Alignas(APART) int threads;
-  int started;   /* Counts the caller, once the workers have been started. */
-  bool crowded;  /* More threads than cores. */
+  int started;  /* Counts the caller, once the workers have been started. */
+  bool crowded; /* More threads than cores. */
   task_share shares[];
 };
 
@@ -92,6 +93,12 @@ static int64_t spin(strop_pool *pool, spin_wait *wait) {
   return now - wait->since;
 }
 
+/* The system often puts a new or woken thread on the core of the one that roused it, and takes
+   milliseconds to part them again. */
+static void step_aside(strop_pool *pool) {
+  if (!pool->crowded) strop_leave_core(atomic_load(&pool->waking_core));
+}
+
 /* Returns false when the pool is stopping. */
 static bool await_tasks(strop_pool *pool, task_share *share) {
   spin_wait wait = {0};
@@ -104,6 +111,7 @@ static bool await_tasks(strop_pool *pool, task_share *share) {
       atomic_fetch_add(&pool->sleepers, 1);
       strop_sleep_on(&pool->phase, phase);
       atomic_fetch_sub(&pool->sleepers, 1);
+      step_aside(pool);
       wait = (spin_wait){0};
     }
   }
@@ -113,6 +121,7 @@ static bool await_tasks(strop_pool *pool, task_share *share) {
 static void *pool_worker(void *argument) {
   task_share *share = argument;
   strop_pool *pool = share->pool;
+  step_aside(pool);
   while (await_tasks(pool, share)) run_all_available(pool, (int)(share - pool->shares));
   return NULL;
 }
@@ -154,9 +163,15 @@ static void start_workers(strop_pool *pool) {
 }
 
 void strop_pool_begin(strop_pool *pool) {
-  if (!pool->started) start_workers(pool);
   atomic_fetch_add(&pool->phase, 1);
-  if (atomic_load(&pool->sleepers)) strop_wake_all(&pool->phase);
+  if (pool->started && !atomic_load(&pool->sleepers)) return;
+  atomic_store(&pool->waking_core, strop_current_core());
+  if (pool->started) {
+    strop_wake_all(&pool->phase);
+  } else {
+    start_workers(pool);
+    strop_thread_yield(); /* So that a worker which starts on this core can step aside. */
+  }
 }
 
 void strop_pool_end(strop_pool *pool) { atomic_fetch_add(&pool->phase, 1); }

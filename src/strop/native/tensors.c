@@ -18,15 +18,35 @@ static uint64_t next_random(uint64_t *state) {
   return bits ^ bits >> 31;
 }
 
+/* The agent links no compiler support routines, which would convert half precision. A half's
+   exponent and fraction, moved to where a float keeps them, give its value times 2^-112. */
+typedef union {
+  float value;
+  uint32_t bits;
+} float_bits;
+
+static double from_half(uint16_t half) {
+  float_bits moved = {.bits = (uint32_t)(half & 0x7fff) << 13};
+  double magnitude = moved.value * 0x1p112;
+  if ((half & 0x7c00) == 0x7c00) magnitude = half & 0x3ff ? NAN : INFINITY;
+  return half & 0x8000 ? -magnitude : magnitude;
+}
+
+/* Rounds towards zero. */
+static uint16_t to_half(double value) {
+  float_bits moved = {.value = (float)((fabs(value) < 65504 ? fabs(value) : 65504) * 0x1p-112)};
+  return (uint16_t)(moved.bits >> 13 | (value < 0 ? 0x8000 : 0));
+}
+
 static void store_float(char *data, size_t size, size_t index, double value) {
   if (size == 4) ((float *)data)[index] = (float)value;
   else if (size == 8) ((double *)data)[index] = value;
-  else ((_Float16 *)data)[index] = (_Float16)value;
+  else ((uint16_t *)data)[index] = to_half(value);
 }
 
 static double load_float(const char *data, size_t size, size_t index) {
   if (size == 4) return ((const float *)data)[index];
-  return size == 8 ? ((const double *)data)[index] : (double)((const _Float16 *)data)[index];
+  return size == 8 ? ((const double *)data)[index] : from_half(((const uint16_t *)data)[index]);
 }
 
 void tensor_fill(block *tensor, element_type type, fill_range range) {

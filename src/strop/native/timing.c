@@ -65,6 +65,20 @@ static void sweep_ring(race *r, size_t offset) {
   strop_pool_end(r->pool);
 }
 
+/* How long a byte takes to come from a ring of this size. It is measured once for each size. */
+static double ring_seconds_per_byte(race *r) {
+  static size_t measured_bytes;
+  static double seconds;
+  if (measured_bytes != r->ring_bytes) {
+    sweep_ring(r, 0);
+    int64_t start = strop_now();
+    sweep_ring(r, 0);
+    seconds = (double)(strop_now() - start) * 1e-9 / (double)r->ring_bytes;
+    measured_bytes = r->ring_bytes;
+  }
+  return seconds;
+}
+
 /* The room for one copy, or 0 if the program keeps to its own: it has no weights, or the ring
    holds fewer than two copies, so that they are about as cold as they should be already. */
 static size_t copy_stride(const race *r, const entrant *e) {
@@ -129,7 +143,10 @@ static int32_t choose_number(race *r, entrant *e) {
     int32_t status = program_run(e->program, r->pool, &seconds);
     if (status) return status;
   } while (strop_now() - start < CALIBRATION_NS);
-  double runs = wanted / e->program->fastest + 1;
+  /* Those runs were warm. A cold one takes at least as long as its weights take to arrive. */
+  size_t stride = copy_stride(r, e);
+  double fetching = stride ? (double)stride * ring_seconds_per_byte(r) : 0;
+  double runs = wanted / (fetching > e->program->fastest ? fetching : e->program->fastest) + 1;
   if (runs > (double)e->number) e->number = runs < MOST_RUNS ? (uint64_t)runs : MOST_RUNS;
   return 0;
 }

@@ -345,7 +345,8 @@ static const char *handle_time(reader *request, message *reply) {
       if (bytes > most) most = bytes;
     }
     block activations = block_take(most);
-    problem = activations.data ? race_in(&activations, entrants, count, settings, reply) : NO_MEMORY;
+    problem = NO_MEMORY;
+    if (activations.data) problem = race_in(&activations, entrants, count, settings, reply);
     block_give_back(&activations);
   }
   free(entrants);

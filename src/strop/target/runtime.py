@@ -18,7 +18,6 @@ import xxhash
 
 from strop.errors import ToolchainError
 from strop.paths import cache_dir, replacing
-from strop.waiting import Deadline
 
 SOURCES = Path(__file__).parent.parent / "native"
 RUNTIME_FILES = ("platform.c", "probe.c", "pool.c", "session.c")
@@ -106,7 +105,8 @@ def _link_library(unit: bytes) -> bytes:
 
 
 def _link_agent(unit: bytes) -> bytes:
-    return _zig("cc", *_cc_arguments(), "-s", "-pthread", "-x", "c", given=unit)
+    # The agent needs no compiler support routines, and building them takes zig several seconds.
+    return _zig("cc", *_cc_arguments(), "-s", "-pthread", "-rtlib=none", "-x", "c", given=unit)
 
 
 def _cc_arguments() -> list[str]:
@@ -119,6 +119,7 @@ def _zig(*arguments: str, given: bytes) -> bytes:
 
     from strop.target.processes import run_tool
     from strop.target.zig import zig
+    from strop.waiting import Deadline
 
     with tempfile.TemporaryDirectory(dir=cache_dir() / "native") as folder:
         source, output = Path(folder, "input"), Path(folder, "output")

@@ -25,7 +25,11 @@ _COMMON_FLAGS = (
     *("-fno-stack-protector", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables"),
     *("-fomit-frame-pointer", "-falign-functions=64", "-falign-loops=32", "-ffunction-sections"),
 )
-_GCC_FLAGS = ("-pipe", "-fno-tree-loop-distribute-patterns", "-flax-vector-conversions")
+_GCC_FLAGS = (
+    *("-pipe", "-fno-tree-loop-distribute-patterns", "-flax-vector-conversions"),
+    # GNU as does not take "-". It deletes its output on failure, so that is not /dev/stdout.
+    *("-o", "/dev/fd/1"),
+)
 _X86_FLAGS = ("-mtune=generic", "-fcf-protection=none")
 _ISA_FLAGS = {
     "sse4.2": ("-march=x86-64-v2", *_X86_FLAGS),
@@ -50,7 +54,7 @@ class Toolchain:
 
     def __init__(self, target: Target, cc: str | None = None) -> None:
         self.target = target
-        compiler = _system_compiler(cc, target) if cc else [zig(), "clang", _clang_target(target)]
+        compiler = _system_compiler(cc, target) if cc else [zig(), "clang", *_clang_flags(target)]
         self._compiler = [*compiler, *_COMMON_FLAGS, *_ISA_FLAGS[target.isa]]
         self._linker = [zig(), "ld.lld", *_LINKER_FLAGS, "--script", str(_LINKER_SCRIPT)]
         self._support = (SOURCES / "blob_support.c").read_text()
@@ -74,18 +78,13 @@ class Toolchain:
 
     def _build(self, unit: str, timeout: float) -> bytes:
         compiling = Deadline(timeout, "the C compiler")
-        arguments = ["-c", "-x", "c", "-", "-o", self._output_name()]
-        compiled = run_tool([*self._compiler, *arguments], compiling, given=unit.encode())
+        compiled = run_tool([*self._compiler, "-c", "-x", "c", "-"], compiling, given=unit.encode())
         linking = Deadline(timeout, "the linker")
         return run_tool([*self._linker, "/dev/stdin", "-o", "-"], linking, given=compiled)
 
-    def _output_name(self) -> str:
-        # GNU as does not take "-", and may delete its output on failure, which /dev/fd forbids.
-        return "/dev/fd/1" if "-pipe" in self._compiler else "-"
 
-
-def _clang_target(target: Target) -> str:
-    return f"--target={target.arch}-linux-gnu"
+def _clang_flags(target: Target) -> list[str]:
+    return [f"--target={target.arch}-linux-gnu", "-o", "-"]
 
 
 def _system_compiler(cc: str, target: Target) -> list[str]:
@@ -98,7 +97,7 @@ def _system_compiler(cc: str, target: Target) -> list[str]:
     asking = Deadline(30, f"the C compiler {cc!r}")
     macros = run_tool([path, "-dM", "-E", "-x", "c", "-"], asking).decode(errors="replace").split()
     if "__clang__" in macros:
-        return [path, _clang_target(target)]
+        return [path, *_clang_flags(target)]
     if "__GNUC__" not in macros or f"__{target.arch}__" not in macros:
         raise ToolchainError(
             f"{cc!r} is not a clang, or a GCC that builds for {target.arch}",
