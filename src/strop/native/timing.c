@@ -143,9 +143,10 @@ static int32_t choose_number(race *r, entrant *e) {
     int32_t status = program_run(e->program, r->pool, &seconds);
     if (status) return status;
   } while (strop_now() - start < CALIBRATION_NS);
-  /* Those runs were warm. A cold one takes at least as long as its weights take to arrive. */
-  size_t stride = copy_stride(r, e);
-  double fetching = stride ? (double)stride * ring_seconds_per_byte(r) : 0;
+  /* Those runs were warm. Beyond the caches, a run takes about as long as its weights take to
+     arrive. That is put on the low side, so that a sample errs towards being long. */
+  size_t stride = r->ring_bytes > flushing_bytes() / 2 ? copy_stride(r, e) : 0;
+  double fetching = stride ? 0.75 * (double)stride * ring_seconds_per_byte(r) : 0;
   double runs = wanted / (fetching > e->program->fastest ? fetching : e->program->fastest) + 1;
   if (runs > (double)e->number) e->number = runs < MOST_RUNS ? (uint64_t)runs : MOST_RUNS;
   return 0;
