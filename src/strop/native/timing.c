@@ -69,13 +69,14 @@ static void sweep_ring(race *r, size_t offset) {
 static double ring_seconds_per_byte(race *r) {
   static size_t measured_bytes;
   static double seconds;
-  if (measured_bytes != r->ring_bytes) {
-    sweep_ring(r, 0);
+  /* The best of a few laps, because one interruption would shorten every later sample. */
+  for (int lap = 0; lap < 4 && measured_bytes != r->ring_bytes; lap++) {
     int64_t start = strop_now();
     sweep_ring(r, 0);
-    seconds = (double)(strop_now() - start) * 1e-9 / (double)r->ring_bytes;
-    measured_bytes = r->ring_bytes;
+    double taken = (double)(strop_now() - start) * 1e-9 / (double)r->ring_bytes;
+    if (lap == 0 || taken < seconds) seconds = taken;
   }
+  measured_bytes = r->ring_bytes;
   return seconds;
 }
 
