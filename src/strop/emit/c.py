@@ -18,11 +18,21 @@ typedef __INT64_TYPE__ int64;
 typedef __UINT32_TYPE__ unsigned_int32;
 typedef __UINT64_TYPE__ unsigned_int64;
 typedef __PTRDIFF_TYPE__ index;
-#define VECTOR(type, n) typedef type type##x##n __attribute__((vector_size(n * sizeof(type)), aligned(4)))
+#define VECTOR(type, n) \\
+  typedef type type##x##n __attribute__((vector_size(n * sizeof(type)), aligned(4)))
 #define WIDTH(n) VECTOR(float, n); VECTOR(int32, n); VECTOR(int64, n); \\
   VECTOR(unsigned_int32, n); VECTOR(unsigned_int64, n)
 #define BITS(to, from, x) ((union { from a; to b; }){x}.b)
 """
+# Only x86 is short of registers, and reorders well enough at run time to lose nothing.
+_PIN = """\
+#ifdef {feature}
+#define PIN(x) __asm__ volatile("" : "+v"(x))
+#else
+#define PIN(x)
+#endif
+"""
+_X86_FEATURES = {4: "__SSE2__", 8: "__AVX__", 16: "__AVX512F__"}
 
 
 class CPrinter(Printer):
@@ -32,7 +42,11 @@ class CPrinter(Printer):
 
     def prelude(self) -> str:
         widths = [f"WIDTH({2**power});" for power in range(1, self.lanes.bit_length())]
-        return _PRELUDE + " ".join(widths)
+        return _PRELUDE + _PIN.format(feature=_X86_FEATURES[self.lanes]) + " ".join(widths)
+
+    def pin(self, variable: Variable) -> str:
+        is_native = variable.dtype == "float32" and variable.lanes > 1
+        return f" PIN({variable.name});" if is_native else ""
 
     def type_of(self, dtype: str, lanes: int = 1) -> str:
         return _SCALARS[dtype] + (f"x{lanes}" if lanes > 1 else "")

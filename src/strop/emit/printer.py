@@ -56,6 +56,10 @@ class Printer(ABC):
     @abstractmethod
     def prefetch(self, prefetch: Prefetch) -> str: ...
 
+    def pin(self, variable: Variable) -> str:
+        """A statement that keeps the compiler from moving work across this point."""
+        return ""
+
     def source(self, functions: Mapping[str, Function], heading: Sequence[str]) -> str:
         """One file. `heading` must hold no text from the model."""
         self._lines = [f"// {line}" for text in heading for line in textwrap.wrap(text, 96)]
@@ -89,8 +93,8 @@ class Printer(ABC):
                 self.line(f"{self._declaration(result)} = {self.expression(statement)};")
             case Read(result=result):
                 self.line(f"{self._declaration(result)} = {self.read(statement)};")
-            case Assign(variable, value):
-                self.line(f"{variable.name} = {value.name};")
+            case Assign(variable, value, is_pinned):
+                self.line(f"{variable.name} = {value.name};" + self.pin(variable) * is_pinned)
             case Declare(variable):
                 self.line(f"{self._declaration(variable)};")
             case Write():

@@ -35,6 +35,8 @@ class Declare:
 class Assign:
     variable: Variable
     value: Variable
+    # The tile fills the registers in the order written, so the compiler must not reorder it.
+    is_pinned: bool = False
 
 
 @dataclass

@@ -14,6 +14,7 @@ from strop.schedule.validate import is_reducing
 from strop.schedule.values import Context, Point
 
 LINE_FLOATS = 16
+CROWDED = 10  # with this many sums, loads that the compiler hoists push some out of registers
 Key = tuple[int, ...]
 Visit = Callable[[Box, Key, Axis | None], None]
 
@@ -150,7 +151,8 @@ class Tile:
             spare = point.value(neutral(reduction.name, reduction.dtype))
             order = [n if n < lane.extent else self.lanes + n for n in range(self.lanes)]
             term = self._shuffle(term, spare, order)
-        self.writer.assign(variable, self._combine(self.writer.current(variable), term))
+        total = self._combine(self.writer.current(variable), term)
+        self.writer.assign(variable, total, is_pinned=len(self.sums) >= CROWDED)
 
     def _shuffle(self, a: Variable, b: Variable, order: Sequence[int]) -> Variable:
         wide = [self.writer.widen(value, self.lanes) for value in (a, b)]

@@ -128,8 +128,8 @@ class Writer:
         self.body.append(Declare(variable))
         return variable
 
-    def assign(self, variable: Variable, value: Variable) -> None:
-        self.body.append(Assign(variable, self.widen(value, variable.lanes)))
+    def assign(self, variable: Variable, value: Variable, is_pinned: bool = False) -> None:
+        self.body.append(Assign(variable, self.widen(value, variable.lanes), is_pinned))
 
     def current(self, variable: Variable) -> Variable:
         """What an assigned variable holds now, never to be mistaken for what it held before."""
