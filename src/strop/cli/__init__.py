@@ -1,0 +1,70 @@
+"""The `strop` command. Commands import the compiler only when they run, so help is instant."""
+
+import logging
+import time
+import traceback
+from collections.abc import Sequence
+
+import click
+
+from strop.cli import building, records, running
+from strop.cli.flags import debug_flag
+from strop.errors import StropError, UsageError
+from strop.terminal import NoticeHandler, notice
+
+_FAILED, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
+
+
+@click.group(
+    commands=[
+        building.tune,
+        building.compile_command,
+        building.tasks,
+        running.run,
+        running.bench,
+        records.records,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="strop", message="strop %(version)s")
+@debug_flag
+def strop() -> None:
+    """Compile neural networks to native code, tuned by measurement on this machine."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    # The budget covers Python's own start, which is nearly all processor time.
+    started = time.monotonic() - (time.process_time() if arguments is None else 0)
+    state = {"debug": False, "started": started}
+    handler = NoticeHandler()
+    log = logging.getLogger("strop")
+    log.addHandler(handler)
+    try:
+        return int(strop.main(arguments, "strop", standalone_mode=False, obj=state) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (Exception, KeyboardInterrupt) as error:
+        if state["debug"]:
+            traceback.print_exc()
+        return _report(error)
+    finally:
+        log.removeHandler(handler)
+
+
+def _report(error: BaseException) -> int:
+    if isinstance(error, click.Abort | KeyboardInterrupt):
+        notice("interrupted")
+        return _INTERRUPTED
+    if isinstance(error, StropError):
+        notice(f"error: {error}")
+        return _WRONG_USAGE if isinstance(error, UsageError) else _FAILED
+    if isinstance(error, MemoryError):
+        notice("error: out of memory")
+    elif isinstance(error, OSError):
+        notice(f"error: {error}")
+    else:
+        notice(f"error: Strop has a fault: {type(error).__name__}: {error}")
+        notice("  Try: the same command with --debug, and report what it prints")
+    return _FAILED

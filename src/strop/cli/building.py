@@ -1,0 +1,142 @@
+"""The commands that start from a model: `tune`, `compile` and `tasks`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from strop.cli.flags import FILE, build_flags, check_destination, report_flags, where_flags
+from strop.terminal import counted, duration, gflops, notice, say, say_json, say_table
+from strop.tuning.options import DEFAULT_EARLY_STOPPING, make_options
+
+if TYPE_CHECKING:
+    from strop.artifact.file import Artifact
+
+_REQUEST_FLAGS = ("model", "input_shapes", "inputs", "records", "cc", "device", "threads")
+
+_model_argument = click.argument("model", type=FILE)
+_output_flag = click.option(
+    "-o",
+    "--output",
+    type=FILE,
+    metavar="FILE.strop",
+    help="The artifact to write.  [default: the model's name, in this folder]",
+)
+
+
+@click.command()
+@_model_argument
+@_output_flag
+@build_flags
+@where_flags
+@click.option("--budget", metavar="TIME", help="For the whole command: 90s, 2m, 1h.  [default: 2m]")
+@click.option(
+    "--trials", type=int, metavar="N", help="Candidates to try. Alone, it lifts --budget."
+)
+@click.option("--seed", type=int, default=0, metavar="N", help="For the search's random choices.")
+@click.option(
+    "--early-stopping",
+    type=int,
+    metavar="N",
+    help=f"End a task after N trials with no gain; 0 never.  [default: {DEFAULT_EARLY_STOPPING}]",
+)
+@click.option("--number", type=int, metavar="N", help="Runs averaged into one timing sample.")
+@click.option("--repeat", type=int, metavar="N", help="Timing samples of each candidate.")
+@click.option("--min-repeat-ms", type=float, metavar="MS", help="The shortest timing sample.")
+@click.option("--timeout", metavar="TIME", help="The longest that one run of a candidate may take.")
+@click.option("--flush-cache", is_flag=True, help="Empty the caches before every timed run.")
+@report_flags
+@click.pass_obj
+def tune(state: dict[str, Any], /, output: Path | None, as_json: bool, **flags: Any) -> None:
+    """Search for fast schedules by measuring, then compile MODEL."""
+    from strop.tuning.display import showing, summary_lines
+    from strop.tuning.progress import Progress
+
+    asked = {name: flags.pop(name) for name in _REQUEST_FLAGS}
+    options = make_options(**flags)
+    output = _destination(output, asked)
+    progress = Progress(state["started"], options.budget, options.trials)
+    try:
+        with showing(progress):
+            from strop.tuning import tuner
+            from strop.tuning.job import Request
+
+            artifact = tuner.tune(Request(**asked), options, progress)
+    except KeyboardInterrupt:
+        if progress.trials:
+            notice(f"The results of {counted(progress.trials, 'trial')} are in the records.")
+            notice("Run again to resume, or use `strop compile` to build from them.")
+        raise
+    _deliver(artifact, output, as_json, summary_lines(artifact.about["summary"]))
+
+
+@click.command("compile")
+@_model_argument
+@_output_flag
+@build_flags
+@where_flags
+@click.option("--verify", is_flag=True, help="Check the result against ONNX Runtime.")
+@report_flags
+def compile_command(output: Path | None, verify: bool, as_json: bool, **asked: Any) -> None:
+    """Compile MODEL from the records, without measuring."""
+    output = _destination(output, asked)
+    notice(f"Compiling {asked['model']}")
+    from strop.tuning.job import Request
+    from strop.tuning.recorded import compile_recorded
+
+    artifact = compile_recorded(Request(**asked), verify=verify)
+    summary = artifact.about["summary"]
+    lines = [
+        f"{summary['tasks_from_records']} of {counted(summary['tasks'], 'kernel')} used records,"
+        f" for {counted(summary['threads'], 'thread')}.",
+        *(f"  {count} untuned: {reason}" for reason, count in summary["defaults"].items()),
+    ]
+    if verify:
+        lines.append(f"It agrees with ONNX Runtime to {summary['largest_error']:.1e}.")
+    _deliver(artifact, output, as_json, lines)
+
+
+@click.command()
+@_model_argument
+@build_flags
+@where_flags
+@report_flags
+def tasks(as_json: bool, **asked: Any) -> None:
+    """List MODEL's tunable kernels, and which have records."""
+    from strop.tuning.job import Request
+    from strop.tuning.recorded import describe_tasks
+
+    found = describe_tasks(Request(**asked))
+    if as_json:
+        say_json({"tasks": found})
+        return
+    rows = [
+        (
+            task["key"][:8],
+            task["title"],
+            task["uses"],
+            f"{task['share']:.1%}",
+            task["trials"],
+            duration(task["seconds"]),
+            gflops(task["flops"], task["seconds"]),
+            task["reason"] or "tuned",
+        )
+        for task in found
+    ]
+    say_table(["key", "task", ">uses", ">work", ">trials", ">best", ">GFLOP/s", "records"], rows)
+
+
+def _destination(output: Path | None, asked: dict[str, Any]) -> Path:
+    output = output or Path(f"{asked['model'].stem}.strop")
+    check_destination(output, asked["model"], asked["inputs"], asked["records"])
+    return output
+
+
+def _deliver(artifact: "Artifact", output: Path, as_json: bool, lines: list[str]) -> None:
+    from strop.artifact.file import write_artifact
+
+    write_artifact(artifact, output)
+    if as_json:
+        say_json({"output": str(output), **artifact.about["summary"]})
+    else:
+        say("\n".join([*lines, f"Wrote {output}"]))

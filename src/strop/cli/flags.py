@@ -1,0 +1,81 @@
+"""Options that several commands share."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from strop.errors import StropError, UsageError
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+# Click checks nothing here: the code that opens a file explains what is wrong with it.
+FILE = click.Path(path_type=Path, readable=False)
+
+
+def _enable_debug(context: click.Context, _: click.Parameter, enabled: bool) -> None:
+    if enabled:
+        context.ensure_object(dict)["debug"] = True
+        logging.getLogger("strop").setLevel(logging.INFO)
+
+
+def combined(*options: Decorator) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+debug_flag = click.option(
+    "--debug",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_enable_debug,
+    help="Log each step, and show tracebacks.",
+)
+report_flags = combined(
+    click.option("--json", "as_json", is_flag=True, help="Report as one JSON document."),
+    debug_flag,
+)
+records_flag = click.option(
+    "--records",
+    type=FILE,
+    metavar="FILE",
+    help="The tuning records.  [default: records.db in Strop's data folder]",
+)
+inputs_flag = click.option(
+    "--inputs", type=FILE, metavar="IN.npz", help="Sample data, keyed by input name."
+)
+build_flags = combined(
+    click.option(
+        "--input-shapes",
+        multiple=True,
+        metavar="SPEC",
+        help='Shapes for inputs that have none, as "input:[1,3,224,224] mask:[1,128]".',
+    ),
+    inputs_flag,
+    records_flag,
+    click.option("--cc", metavar="COMPILER", help="A clang or GCC, in place of the bundled clang."),
+)
+where_flags = combined(
+    click.option("--device", default="local", metavar="URL", help="Where to run: local."),
+    click.option("--threads", type=click.IntRange(1), metavar="N", help="How many threads to use."),
+)
+
+
+def check_destination(path: Path, *sources: Path | None) -> None:
+    """Refuse an output that cannot be written before the work is done, not after."""
+    if path.exists() and any(s and s.exists() and path.samefile(s) for s in sources):
+        raise UsageError(f"writing {path} would overwrite a file that this command reads")
+    if path.is_dir():
+        raise StropError(f"cannot write {path}: it is a folder", remedy="name a file")
+    if not path.parent.is_dir():
+        raise StropError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if not os.access(path.parent, os.W_OK):
+        raise StropError(f"cannot write {path}: the folder {path.parent} is not writable")

@@ -1,0 +1,156 @@
+"""`strop records`: looking into the tuning records, and carrying them between machines."""
+
+import json
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from strop.cli.flags import FILE, check_destination, records_flag, report_flags
+from strop.errors import RecordsError
+from strop.terminal import counted, duration, gflops, say, say_json, say_table, tally
+
+if TYPE_CHECKING:
+    from strop.tuning.records import Record, Records
+
+
+@click.group()
+@records_flag
+@click.pass_context
+def records(context: click.Context, records: Path | None) -> None:
+    """List, export and import tuning records."""
+    context.meta["records"] = records
+
+
+def _open(path: Path | None, create: bool = False) -> "Records":
+    """--records may come before the subcommand or after it."""
+    from strop.tuning.records import Records
+
+    path = path or click.get_current_context().meta["records"]
+    if path and not create and not path.exists():
+        raise RecordsError(f"there is no records file at {path}")
+    return Records(path, create=create)
+
+
+@records.command("list")
+@records_flag
+@report_flags
+def list_devices(records: Path | None, as_json: bool) -> None:
+    """The devices and thread counts that have records."""
+    from strop.tuning.overview import holdings
+
+    with _open(records) as store:
+        found = holdings(store)
+    if as_json:
+        devices = [
+            {
+                **asdict(holding.setting),
+                "device_name": holding.device_name,
+                "tasks": holding.tasks,
+                "trials": holding.trials,
+                "failures": dict(holding.failures),
+                "latest": _date(holding.latest).isoformat(timespec="seconds"),
+            }
+            for holding in found
+        ]
+        say_json({"records": str(store.path), "devices": devices})
+    elif not found:
+        say(f"{store.path} has no records yet.")
+    else:
+        rows = [
+            (
+                h.setting.device,
+                h.setting.threads,
+                h.tasks,
+                h.trials,
+                tally(h.failures),
+                f"{_date(h.latest):%Y-%m-%d %H:%M}",
+            )
+            for h in found
+        ]
+        say(str(store.path))
+        say_table(["device", ">threads", ">tasks", ">trials", "failures", "latest"], rows)
+
+
+@records.command()
+@records_flag
+@report_flags
+def best(records: Path | None, as_json: bool) -> None:
+    """The schedule that a build would use for each task."""
+    from strop.tuning.overview import favourites
+
+    with _open(records) as store:
+        found = favourites(store)
+    if as_json:
+        say_json({"records": str(store.path), "best": [_describe(*entry) for entry in found]})
+        return
+    if not found:
+        say(f"{store.path} has no usable records yet.")
+    for setting in dict.fromkeys(record.setting for record, _ in found):
+        rows = [
+            (
+                record.task[:8],
+                record.title,
+                duration(record.seconds),
+                gflops(record.flops, record.seconds),
+                f"{1 / (record.ratio or 1):.2f}x",
+                trials,
+            )
+            for record, trials in found
+            if record.setting == setting
+        ]
+        say(f"{setting.device}, {counted(setting.threads, 'thread')}")
+        say_table(["key", "task", ">time", ">GFLOP/s", ">speed-up", ">trials"], rows)
+
+
+@records.command()
+@click.option("-o", "--output", type=FILE, required=True, metavar="FILE.jsonl", help="The file.")
+@records_flag
+@report_flags
+def export(output: Path, records: Path | None, as_json: bool) -> None:
+    """Write every record as JSON Lines."""
+    from strop.tuning.exchange import export_records
+
+    with _open(records) as store:
+        check_destination(output, store.path)
+        count = export_records(store, output)
+    if as_json:
+        say_json({"output": str(output), "exported": count})
+    else:
+        say(f"Wrote {counted(count, 'record')} to {output}.")
+
+
+@records.command("import")
+@click.argument("file", type=FILE)
+@records_flag
+@report_flags
+def import_file(file: Path, records: Path | None, as_json: bool) -> None:
+    """Add the records of an exported FILE."""
+    from strop.tuning.exchange import import_records
+
+    with _open(records, create=True) as store:
+        read, new = import_records(store, file)
+    if as_json:
+        say_json({"records": str(store.path), "read": read, "imported": new})
+    else:
+        known = f" {read - new} were there already." if read > new else ""
+        say(f"Added {counted(new, 'record')} to {store.path}.{known}")
+
+
+def _date(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp).astimezone()
+
+
+def _describe(record: "Record", trials: int) -> dict[str, Any]:
+    return {
+        "task": record.task,
+        "title": record.title,
+        **asdict(record.setting),
+        "seconds": record.seconds,
+        "ratio": record.ratio,
+        "flops": record.flops,
+        "trials": trials,
+        "schedule": json.loads(record.schedule),
+    }

@@ -1,0 +1,150 @@
+"""The commands that start from an artifact: `run` and `bench`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from strop.cli.flags import FILE, check_destination, inputs_flag, report_flags, where_flags
+from strop.errors import InputError
+from strop.terminal import counted, duration, notice, say, say_json, say_table
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_artifact_argument = click.argument("artifact", type=FILE, metavar="FILE.strop")
+_STATISTICS = ("median", "min", "p10", "p90", "p99")
+
+
+@click.command()
+@_artifact_argument
+@where_flags
+@inputs_flag
+@click.option("--outputs", type=FILE, metavar="OUT.npz", help="Where to write the outputs.")
+@report_flags
+def run(
+    artifact: Path, inputs: Path | None, outputs: Path | None, as_json: bool, **where: Any
+) -> None:
+    """Run a compiled model once."""
+    from strop.api import load
+    from strop.tuning.arrays import read_arrays, write_arrays
+    from strop.tuning.bench import first_run
+
+    if outputs:
+        check_destination(outputs, artifact, inputs)
+    with load(artifact, **where) as model:
+        if not inputs and model.inputs:
+            notice("note: no --inputs were given, so the model runs on random data")
+        _, results = first_run(model, read_arrays(inputs) if inputs else None)
+    if outputs:
+        write_arrays(outputs, results)
+    described = [_describe(name, array) for name, array in results.items()]
+    if as_json:
+        say_json({"outputs": described, "output": outputs and str(outputs)})
+        return
+    rows = [
+        (d["name"], d["dtype"], d["shape"], _short(d["min"]), _short(d["max"]), d["not_finite"])
+        for d in described
+    ]
+    say_table(["output", "type", "shape", ">min", ">max", ">NaN or inf"], rows)
+    if outputs:
+        say(f"Wrote {outputs}")
+
+
+@click.command()
+@_artifact_argument
+@where_flags
+@inputs_flag
+@click.option("--profile", is_flag=True, help="Time each layer, against the machine's limits.")
+@click.option("--against", type=FILE, metavar="MODEL.onnx", help="Race ONNX Runtime on this file.")
+@report_flags
+def bench(
+    artifact: Path,
+    inputs: Path | None,
+    profile: bool,
+    against: Path | None,
+    as_json: bool,
+    **where: Any,
+) -> None:
+    """Measure a compiled model's latency."""
+    from strop.api import load
+    from strop.tuning import bench as timing
+    from strop.tuning.accuracy import MODEL_TOLERANCE
+    from strop.tuning.arrays import read_arrays
+
+    with load(artifact, **where) as model:
+        notice(f"Timing {artifact} on {counted(model.threads, 'thread')}")
+        given = read_arrays(inputs) if inputs else None
+        report = timing.bench(model, given, profile=profile, against=against)
+    if as_json:
+        say_json(report)
+    else:
+        if profile:
+            _say_profile(report)
+        _say_latencies(report)
+    if report.get("largest_error", 0) > MODEL_TOLERANCE:
+        raise InputError(
+            f"{artifact} and {against} give different answers",
+            f"They differ by {report['largest_error']:.2g} of the largest output.",
+            remedy="name the ONNX file from which the artifact was built",
+        )
+
+
+def _describe(name: str, array: "NDArray[Any]") -> dict[str, Any]:
+    import numpy as np
+
+    finite = array[np.isfinite(array)]
+    return {
+        "name": name,
+        "dtype": array.dtype.name,
+        "shape": list(array.shape),
+        "min": finite.min().item() if finite.size else None,
+        "max": finite.max().item() if finite.size else None,
+        "not_finite": array.size - finite.size,
+    }
+
+
+def _short(value: float | None) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else "-" if value is None else str(value)
+
+
+def _say_latencies(report: dict[str, Any]) -> None:
+    engines = {"Strop": report, "ONNX Runtime": report.get("onnxruntime")}
+    rows = [
+        (name, *(duration(found[f"{key}_ms"] / 1000) for key in _STATISTICS), found["runs"])
+        for name, found in engines.items()
+        if found
+    ]
+    say_table(["engine", *(f">{key}" for key in _STATISTICS), ">runs"], rows)
+    if "speedup" in report:
+        say(
+            f"Strop is {report['speedup']:.2f}x as fast."
+            f" The answers differ by {report['largest_error']:.1e} of the largest output."
+        )
+
+
+def _say_profile(report: dict[str, Any]) -> None:
+    rows = [
+        (
+            _layer_names(step["layers"]),
+            step["title"],
+            duration(step["ms"] / 1000),
+            f"{step['share']:.1%}",
+            f"{step['gflops']:.1f}",
+            f"{step['gb_per_s']:.1f}",
+            f"{step['roofline']:.0%}",
+        )
+        for step in report["profile"]
+    ]
+    say_table(["layers", "kernel", ">time", ">share", ">GFLOP/s", ">GB/s", ">roofline"], rows)
+    say(
+        f"Measured limits: {report['peak_gflops']:.0f} GFLOP/s,"
+        f" and {report['bandwidth_gb_per_s']:.1f} GB/s from memory.\n"
+    )
+
+
+def _layer_names(layers: Sequence[str]) -> str:
+    if not layers:
+        return "-"
+    return layers[0] + (f" +{len(layers) - 1}" if len(layers) > 1 else "")

@@ -1,0 +1,1 @@
+"""Finding fast schedules by measurement, and keeping what was found."""

@@ -1,0 +1,106 @@
+"""Timing a compiled model as a user calls it, layer by layer, and against ONNX Runtime."""
+
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from strop.artifact.arrays import conform_inputs
+from strop.artifact.model import Model
+from strop.errors import InputError
+from strop.target.cpu import host_target
+from strop.tuning.accuracy import Arrays, largest_error, run_on_samples
+from strop.tuning.probes import measure_roofline
+from strop.tuning.rival import start_rival
+from strop.tuning.stand import by_step, rounds
+
+_SECONDS = 2.0  # for each engine
+_TURN_SECONDS = 0.1
+_LEAST_ROUNDS = 5
+
+
+def first_run(model: Model, given: Arrays | None) -> tuple[Arrays, Arrays]:
+    """The inputs, made up if none are given, and the outputs for them."""
+    if given is None:
+        return run_on_samples(model.inputs, {}, model.run)
+    arrays = conform_inputs(given, model.inputs)
+    inputs = {info.name: array for info, array in zip(model.inputs, arrays, strict=True)}
+    return inputs, model.run(inputs)
+
+
+def bench(
+    model: Model, given: Arrays | None, *, profile: bool = False, against: Path | None = None
+) -> dict[str, Any]:
+    """The report, as JSON."""
+    inputs, outputs = first_run(model, given)
+    ours: list[float] = []
+    theirs: list[float] = []
+    with ExitStack() as stack:
+        rival = (
+            stack.enter_context(start_rival(against, inputs, model.threads)) if against else None
+        )
+        error = largest_error(outputs, rival.outputs) if rival else 0.0
+        if math.isinf(error):
+            raise InputError(
+                f"{against} does not give this model's outputs",
+                "Their names or shapes differ, or only one of them has NaN or infinite values.",
+                remedy="name the ONNX file from which the artifact was built",
+            )
+        for _ in rounds(_SECONDS * (2 if rival else 1), _LEAST_ROUNDS):
+            ours += _turn(model, inputs)
+            theirs += rival.time(_TURN_SECONDS) if rival else []
+    report = {"threads": model.threads, **_latencies(ours)}
+    if theirs:
+        report["onnxruntime"] = _latencies(theirs)
+        report["speedup"] = statistics.median(theirs) / statistics.median(ours)
+        report["largest_error"] = error
+    return report | (_profile(model, inputs) if profile else {})
+
+
+def _turn(model: Model, inputs: Arrays) -> list[float]:
+    """The same as ONNX Runtime's turn: one run to warm up, then whole calls from Python."""
+    model.run(inputs)
+    seconds: list[float] = []
+    end = time.perf_counter() + _TURN_SECONDS
+    while not seconds or time.perf_counter() < end:
+        start = time.perf_counter()
+        model.run(inputs)
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+def _latencies(seconds: Sequence[float]) -> dict[str, Any]:
+    points = {"median": 50, "min": 0, "p10": 10, "p90": 90, "p99": 99}
+    values = 1000 * np.percentile(seconds, list(points.values()))
+    found = {f"{name}_ms": float(value) for name, value in zip(points, values, strict=True)}
+    return {"runs": len(seconds), **found}
+
+
+def _profile(model: Model, inputs: Arrays) -> dict[str, Any]:
+    roofline = measure_roofline(host_target(), model.threads)
+    steps = model.artifact.about["steps"]
+    runs = [by_step(steps, model.profile(inputs)) for _ in rounds(_SECONDS, _LEAST_ROUNDS, 1000)]
+    medians = [max(statistics.median(times), 1e-9) for times in zip(*runs, strict=True)]
+    total = sum(medians)
+    return {
+        "peak_gflops": roofline.flops_per_second / 1e9,
+        "bandwidth_gb_per_s": roofline.bytes_per_second / 1e9,
+        "profile": [
+            {
+                "layers": step["layers"],
+                "title": step["title"],
+                "task": step["task"],
+                "ms": 1000 * seconds,
+                "share": seconds / total,
+                "gflops": step["flops"] / seconds / 1e9,
+                "gb_per_s": step["bytes"] / seconds / 1e9,
+                "roofline": roofline.least_seconds(step["flops"], step["bytes"]) / seconds,
+            }
+            for step, seconds in zip(steps, medians, strict=True)
+        ],
+    }

@@ -1,0 +1,129 @@
+"""Showing a tuning run: a live table on a terminal, and otherwise a plain line now and then."""
+
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from strop.terminal import clock, counted, duration, gflops, notice, stderr, table, tally
+from strop.tuning.progress import Progress, TaskProgress
+
+_PLAIN_INTERVAL = 5.0
+_MOST_ROWS = 16
+_ENDINGS = {
+    "budget": "the budget was spent",
+    "trials": "the count of trials was reached",
+    "converged": "no task was still gaining",
+}
+
+
+@contextmanager
+def showing(progress: Progress) -> Iterator[None]:
+    if stderr.is_interactive:
+        # Drawing takes processor time from whatever is being timed, so it is done seldom.
+        with Live(
+            console=stderr,
+            get_renderable=lambda: dashboard(progress, stderr.height),
+            refresh_per_second=1,
+            transient=True,
+            redirect_stdout=False,
+        ):
+            yield
+        return
+    done = threading.Event()
+    printer = threading.Thread(target=_print_lines, args=(progress, done), daemon=True)
+    printer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        printer.join(1)
+
+
+def _print_lines(progress: Progress, done: threading.Event) -> None:
+    phase, due = None, 0.0
+    while True:
+        if progress.phase != phase or time.monotonic() >= due:
+            phase, due = progress.phase, time.monotonic() + _PLAIN_INTERVAL
+            notice("; ".join([_heading(progress), *_standing(progress)]))
+        if done.wait(0.25):
+            return
+
+
+def dashboard(progress: Progress, height: int) -> RenderableType:
+    heading = Text(_heading(progress), style="bold")
+    if not progress.tasks:
+        return heading
+    tasks = sorted(progress.tasks, key=lambda task: -task.count * task.untuned_seconds)
+    room = max(1, min(_MOST_ROWS, height - 7))
+    shown = tasks[:room]
+    if (current := progress.current) and not any(task is current for task in shown):
+        shown[-1] = current
+    headings = ["> ", "task", ">uses", ">best", ">GFLOP/s", ">speed-up", ">trials"]
+    rows = table(headings, (_row(task, task is current) for task in shown), fold=False)
+    hidden = len(tasks) - len(shown)
+    more = [Text(f"   and {counted(hidden, 'smaller task')}", style="dim")] if hidden else []
+    return Group(heading, rows, *more, Text("; ".join(_standing(progress))))
+
+
+def _row(task: TaskProgress, is_current: bool) -> list[object]:
+    return [
+        "." if task.finished else ">" if is_current else " ",
+        task.title,
+        task.count,
+        duration(task.best_seconds),
+        gflops(task.flops, task.best_seconds),
+        f"{task.untuned_seconds / task.best_seconds:.2f}x",
+        task.trials,
+    ]
+
+
+def _heading(progress: Progress) -> str:
+    left = progress.seconds_left
+    return f"[{clock(progress.elapsed)}] {progress.phase}" + (
+        "" if left is None else f", {clock(left)} left"
+    )
+
+
+def _standing(progress: Progress) -> list[str]:
+    if not progress.tasks:
+        return []
+    return [
+        counted(progress.trials, "trial"),
+        f"failures: {tally(progress.failures)}",
+        f"model about {duration(progress.estimated_seconds)}"
+        f" (untuned {duration(progress.untuned_seconds)})",
+    ]
+
+
+def summary_lines(summary: Mapping[str, Any]) -> list[str]:
+    tuned = summary["tuned_ms"]
+    rows = [
+        ("untuned", duration(summary["untuned_ms"] / 1000)),
+        ("tuned", f"{duration(tuned / 1000)}, {summary['untuned_ms'] / tuned:.2f}x as fast"),
+    ]
+    if rival := summary["onnxruntime_ms"]:
+        rows.append(
+            ("ONNX Runtime", f"{duration(rival / 1000)}; Strop is {rival / tuned:.2f}x as fast")
+        )
+    alone = summary["error_against_onnxruntime"] is None
+    judges = "the untuned build only" if alone else "ONNX Runtime and the untuned build"
+    rows.append(
+        ("largest error", f"{summary['largest_error']:.1e} of the largest output, against {judges}")
+    )
+    rows.append(("failures", tally(summary["failures"])))
+    lines = [
+        f"{counted(summary['trials'], 'trial')} in {clock(summary['elapsed_seconds'])}"
+        f" on {counted(summary['threads'], 'thread')}; {_ENDINGS[summary['ended_by']]}.",
+        f"{summary['tasks_searched']} of {counted(summary['tasks'], 'task')} searched,"
+        f" {summary['tasks_improved']} improved.",
+        *(f"  {label:<15}{value}" for label, value in rows),
+    ]
+    if summary["ended_by"] != "converged" and summary["trials_recorded"] < 4 * summary["tasks"]:
+        lines.append("Little was tuned. Run again with a larger budget: it resumes from here.")
+    return lines

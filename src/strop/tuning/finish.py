@@ -1,0 +1,230 @@
+"""The end of a tuning run: finalists meet inside the whole model, and the winner is checked."""
+
+import logging
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from strop.artifact.file import Artifact
+from strop.device.failures import ProgramFailure
+from strop.errors import InputError, ToolchainError
+from strop.schedule.model import ScheduleError
+from strop.tuning.job import Job
+from strop.tuning.progress import Progress
+from strop.tuning.referee import BASELINE, Errors, Referee
+from strop.tuning.rival import RivalError
+from strop.tuning.search import Search
+from strop.tuning.stand import TURN_SECONDS, rotated, rounds
+from strop.tuning.standings import NOISE, undisturbed
+from strop.tuning.task_search import TaskSearch, Trial
+
+_MOST_FINALISTS = 3
+_MEMORY_BYTES = 1 << 30  # for the finalists' weights, together
+_BUILD_SHARE, _PROFILE_SHARE, _RACE_SHARE = 0.08, 0.05, 0.025  # of the budget
+_TUNED, _RIVAL = "tuned", "onnxruntime"
+
+_log = logging.getLogger("strop")
+
+Lineup = Mapping[str, Trial]  # by task key; a task that is left out keeps its default
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How much the finish may do."""
+
+    finalists: int
+    build_seconds: float  # for one model
+    profile_seconds: float
+    race_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        builds = (self.finalists + 1) * self.build_seconds
+        return builds + self.profile_seconds + self.race_seconds
+
+
+def allowance(budget: float, build_seconds: float, latency: float, weight_bytes: int) -> Allowance:
+    turn = latency + max(latency, TURN_SECONDS)  # a warm-up, then the runs that count
+    finalists = min(
+        _MOST_FINALISTS,
+        _MEMORY_BYTES // max(weight_bytes, 1),
+        int(_BUILD_SHARE * budget / build_seconds),
+        int(_PROFILE_SHARE * budget / (2 * turn)) - 1,  # two rounds, beside the untuned model
+    )
+    finalists = max(finalists, 0)
+    profile = min(_PROFILE_SHARE * budget, 60 * (finalists + 1) * turn) if finalists else 0
+    race = max(min(_RACE_SHARE * budget, 60 * 3 * turn), 3 * turn)
+    return Allowance(finalists, build_seconds, profile, race)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    artifact: Artifact
+    lineup: Lineup
+    errors: Errors
+    untuned_seconds: float
+    seconds: float
+    onnxruntime_seconds: float | None
+
+
+class Finish:
+    def __init__(
+        self, job: Job, search: Search, referee: Referee, allowed: Allowance, progress: Progress
+    ) -> None:
+        self._job, self._search, self._referee = job, search, referee
+        self._stand = referee.stand
+        self._allowed = allowed
+        self._progress = progress
+        self._built: tuple[Lineup, Artifact] | None = None  # the latest, since each may be large
+
+    def run(self) -> Verdict:
+        lineups = _lineups(self._search, self._allowed.finalists)
+        chosen = self._confirm(lineups) if lineups else None
+        if chosen is None:
+            best = {key: task.best for key, task in self._search.of.items()}
+            chosen = {key: trial for key, trial in best.items() if not trial.is_default}
+        self._progress.phase = "checking the finished model"
+        for lineup in self._fallbacks(chosen):
+            if entered := self._enter(_TUNED, lineup):
+                return self._race(lineup, *entered)
+        return self._race({}, self._referee.baseline, self._referee.baseline_errors())
+
+    def _fallbacks(self, chosen: Lineup) -> Iterator[Lineup]:
+        """Other algorithms round differently, so they are the first suspects if a check fails."""
+        if chosen:
+            yield chosen
+            modest = _same_algorithms(self._search)
+            if modest and modest != chosen:
+                _log.warning("trying again with each task's default algorithm")
+                yield modest
+
+    def _confirm(self, lineups: Sequence[Lineup]) -> Lineup | None:
+        """Each task's fastest finalist, timed where it will run: between its real neighbours."""
+        self._progress.phase = "timing finalists in the whole model"
+        give_up = time.monotonic() + (len(lineups) + 1) * self._allowed.build_seconds
+        entrants: dict[str, Lineup] = {}
+        for index, lineup in enumerate(lineups):
+            if time.monotonic() < give_up and self._enter(f"finalist {index}", lineup):
+                entrants[f"finalist {index}"] = lineup
+        # One finalist's crash empties the device of those before it.
+        device = self._job.connection.device
+        if not (entrants := {name: entrants[name] for name in entrants if device.holds(name)}):
+            return None
+        self._referee.restore()
+        try:
+            times = self._stand.profile([BASELINE, *entrants], self._allowed.profile_seconds)
+        except ProgramFailure as failure:
+            _log.warning("the finalists could not be timed: %s", failure.summary)
+            return None
+        self._stand.free(*entrants)
+        chosen = {}
+        for key, untuned in times[BASELINE].items():
+            samples: defaultdict[Trial | None, list[float]] = defaultdict(list, {None: [*untuned]})
+            for name, lineup in entrants.items():
+                samples[lineup.get(key)] += times[name][key]
+            if winner := fastest(samples):
+                chosen[key] = winner
+        return chosen
+
+    def _enter(self, name: str, lineup: Lineup) -> tuple[Artifact, Errors] | None:
+        """Build the model and leave it on the stand, unless it fails its check."""
+        try:
+            if not self._built or self._built[0] != lineup:
+                self._built = None
+                schedules = {key: trial.candidate.schedule for key, trial in lineup.items()}
+                self._built = lineup, self._job.builder.model(self._job.partition, schedules)
+            errors = self._referee.admit(name, self._built[1])
+            if errors.acceptable:
+                return self._built[1], errors
+            fault = f"its error is {errors.largest:.2g} of the largest output"
+        except (ProgramFailure, ScheduleError, ToolchainError, InputError) as error:
+            fault = error.summary
+        _log.warning("a tuned build was set aside: %s", fault)
+        self._stand.free(name)
+        return None
+
+    def _race(self, lineup: Lineup, artifact: Artifact, errors: Errors) -> Verdict:
+        self._referee.restore()
+        samples: dict[str, list[float]] = {BASELINE: []}
+        if lineup:
+            samples[_TUNED] = []
+        if self._referee.rival:
+            samples[_RIVAL] = []
+        medians = self._take_turns(samples)
+        if medians.get(_TUNED, 0) > medians[BASELINE]:
+            # The evidence so far said otherwise, so a short race is not enough to discard it.
+            medians |= self._take_turns({name: samples[name] for name in (BASELINE, _TUNED)})
+        untuned, tuned = medians[BASELINE], medians.get(_TUNED, medians[BASELINE])
+        if tuned > untuned:
+            _log.warning("the tuned schedules were no faster in the whole model, so none is used")
+            artifact, errors = self._referee.baseline, self._referee.baseline_errors()
+            lineup, tuned = {}, untuned
+        return Verdict(artifact, lineup, errors, untuned, tuned, medians.get(_RIVAL))
+
+    def _take_turns(self, samples: dict[str, list[float]]) -> dict[str, float]:
+        """Add to the samples, and return their medians."""
+        rival = self._referee.rival
+        for done in rounds(self._allowed.race_seconds):
+            for name in rotated(list(samples), done):
+                if name != _RIVAL or rival is None:
+                    samples[name].append(self._stand.turn(name))
+                    continue
+                try:
+                    samples[name].append(statistics.fmean(rival.time(TURN_SECONDS)))
+                except RivalError as error:
+                    _log.warning("%s, so its latency is not reported", error.summary)
+                    del samples[name]
+        return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def fastest(samples: Mapping[Trial | None, Sequence[float]]) -> Trial | None:
+    """The best of one task's finalists by their in-model seconds. None stands for the default."""
+    untuned = undisturbed(samples[None])
+
+    def score(trial: Trial | None) -> float:
+        if trial is None:
+            return 0.0
+        # A slow model gets few rounds, and then the timings taken alone still count for something.
+        trust = len(samples[trial]) / (len(samples[trial]) + 3)
+        return trust * math.log(undisturbed(samples[trial]) / untuned) + (1 - trust) * trial.score
+
+    return min(samples, key=score)
+
+
+def _lineups(search: Search, count: int) -> list[Lineup]:
+    """The first has every task's best. A task with too few finalists enters its best again."""
+    finalists = {key: found for key, task in search.of.items() if (found := _finalists(task))}
+    depth = min(count, max(map(len, finalists.values()), default=0))
+    return [
+        {key: trials[place if place < len(trials) else 0] for key, trials in finalists.items()}
+        for place in range(depth)
+    ]
+
+
+def _finalists(search: TaskSearch) -> list[Trial]:
+    leaders = search.leaders()
+    close = [
+        t for t in leaders if not t.is_default and t.estimate < leaders[0].estimate + 3 * NOISE
+    ]
+    hopeful = [trial for trial in close if trial.estimate < 0]
+    if not hopeful:
+        return []
+    best = hopeful[0]
+    # An earlier run's choice defends its place. And it is between algorithms, which differ in
+    # memory traffic, that timing a kernel alone misleads most.
+    earlier = [trial for trial in close if trial.candidate.schedule == search.incumbent]
+    unlike = [trial for trial in close if trial.candidate.algorithm != best.candidate.algorithm]
+    return list(dict.fromkeys([best, *earlier, *unlike[:1], *hopeful]))
+
+
+def _same_algorithms(search: Search) -> Lineup:
+    lineup = {}
+    for key, task in search.of.items():
+        usual = task.space.default.algorithm
+        best = next(trial for trial in task.leaders() if trial.candidate.algorithm == usual)
+        if not best.is_default:
+            lineup[key] = best
+    return lineup

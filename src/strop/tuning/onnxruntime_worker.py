@@ -1,0 +1,56 @@
+"""The script that holds an ONNX Runtime session in a process of its own. See `rival.py`."""
+
+import json
+import os
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+_QUIET_SLICE = 0.002
+
+
+def main() -> None:
+    import onnxruntime
+
+    request = json.loads(sys.stdin.readline())
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = request["threads"]
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 4
+    with os.fdopen(request["arrays"], "r+b") as arrays:
+        feed = {name: np.load(arrays) for name in request["inputs"]}
+        model = request["path"] or np.load(arrays).tobytes()
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        outputs = session.run(None, feed)
+        arrays.seek(0)
+        for output in outputs:
+            np.save(arrays, output, allow_pickle=False)
+    _reply({"outputs": [output.name for output in session.get_outputs()]})
+    for line in sys.stdin:
+        session.run(None, feed)  # wakes the threads and warms the caches
+        seconds: list[float] = []
+        end = time.perf_counter() + float(line)
+        while not seconds or time.perf_counter() < end:
+            start = time.perf_counter()
+            session.run(None, feed)
+            seconds.append(time.perf_counter() - start)
+        _reply({"seconds": seconds})
+
+
+def _reply(message: dict[str, Any]) -> None:
+    # Idle threads spin for a while, which would slow whatever is timed next.
+    for _ in range(250):
+        used = time.process_time()
+        time.sleep(_QUIET_SLICE)
+        if time.process_time() - used < _QUIET_SLICE / 10:
+            break
+    print(json.dumps(message), flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Exception as error:
+        _reply({"error": str(error)})

@@ -1,0 +1,48 @@
+"""The state of a tuning run. The tuner writes it; a display may read it from another thread."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class TaskProgress:
+    title: str
+    count: int
+    flops: float
+    untuned_seconds: float  # of one use
+    best_seconds: float
+    trials: int = 0
+    finished: bool = False
+
+
+@dataclass
+class Progress:
+    started: float = field(default_factory=time.monotonic)
+    budget: float | None = None
+    trial_limit: int | None = None
+    phase: str = "starting"
+    trials: int = 0
+    failures: Counter[str] = field(default_factory=Counter)  # replaced, never changed in place
+    tasks: list[TaskProgress] = field(default_factory=list)
+    current: TaskProgress | None = None
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    @property
+    def untuned_seconds(self) -> float:
+        return sum(task.count * task.untuned_seconds for task in self.tasks)
+
+    @property
+    def estimated_seconds(self) -> float:
+        return sum(task.count * task.best_seconds for task in self.tasks)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """By the budget or by the pace of the trials, whichever ends first."""
+        estimates = [] if self.budget is None else [self.budget - self.elapsed]
+        if self.trial_limit and self.trials >= 16:
+            estimates.append(self.elapsed / self.trials * (self.trial_limit - self.trials))
+        return max(0.0, min(estimates)) if estimates else None
