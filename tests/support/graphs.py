@@ -1,0 +1,99 @@
+"""Small graphs, and a way to run them compiled under any schedule with guard zones around."""
+
+import random
+
+import numpy as np
+
+from strop.artifact.runner import Runner
+from strop.build.builder import Builder
+from strop.graph.evaluate import evaluate_graph
+from strop.graph.model import Graph, Value, constant, make_node
+from strop.graph.partition import partition
+from strop.schedule.spaces import draw
+from strop.target.cpu import host_target
+
+GUARD = 64
+
+
+class Net:
+    """Builds a graph, and sample inputs for it."""
+
+    def __init__(self, seed=0):
+        self.graph, self.inputs, self.rng = Graph(), {}, np.random.default_rng(seed)
+
+    def given(self, array):
+        name = f"input{len(self.inputs)}"
+        self.inputs[name] = np.asarray(array)
+        self.graph.inputs[name] = Value(self.inputs[name].shape, self.inputs[name].dtype.name)
+        return self.graph.inputs[name]
+
+    def input(self, *shape):
+        return self.given(self.rng.standard_normal(shape, np.float32))
+
+    def weight(self, *shape):
+        return constant(self.rng.standard_normal(shape, np.float32) * np.float32(0.3))
+
+    def __call__(self, op, *inputs, **attrs):
+        values = [constant(np.float32(x)) if isinstance(x, float) else x for x in inputs]
+        self.graph.nodes.append(make_node(op, values, [op], **attrs))
+        return self.graph.nodes[-1].output
+
+    def conv(self, x, channels, size, stride=1, pad=0, groups=1, dilation=1):
+        rank = len(x.shape) - 2
+        weights = self.weight(channels, x.shape[1] // groups, *[size] * rank)
+        geometry = window(rank, stride, pad, dilation)
+        return self("conv", x, weights, self.weight(channels), groups=groups, **geometry)
+
+    def pool(self, kind, x, size, stride, pad=0, **attrs):
+        rank = len(x.shape) - 2
+        return self(kind, x, window=(size,) * rank, **window(rank, stride, pad, 1), **attrs)
+
+    def done(self, *outputs):
+        self.graph.outputs = {f"output{n}": value for n, value in enumerate(outputs)}
+        return self
+
+
+def window(rank, stride, pad, dilation):
+    pads = (pad if isinstance(pad, tuple) else (pad, pad),) * rank
+    return {"strides": (stride,) * rank, "dilations": (dilation,) * rank, "pads": pads}
+
+
+def random_chooser(seed, **fixed):
+    rng = random.Random(seed)
+    return lambda name, options: fixed[name] if name in fixed else rng.choice(options)
+
+
+def build(net, choose=None, target=None, threads=2, cc=None):
+    """`target` shapes the schedules and the vectors. The code is always for this processor."""
+    target = target or host_target()
+    parts = partition(net.graph)
+    schedules = {t.key: draw(t, target, threads, choose) for t in parts.tasks} if choose else {}
+    builder = Builder(host_target(), threads, cc)
+    builder.target = target
+    return builder.model(parts, schedules)
+
+
+def run_guarded(artifact, inputs, threads=2):
+    """Runs twice, so that the second run meets a dirty arena. Outputs start as NaN bytes."""
+    plan = artifact.program.plan
+    with Runner(artifact.program, threads) as runner:
+        for _ in range(2):
+            zones = [np.full(info.nbytes + 2 * GUARD, 0xFF, np.uint8) for info in plan.outputs]
+            outputs = {
+                info.name: zone[GUARD:-GUARD].view(info.dtype).reshape(info.shape)
+                for info, zone in zip(plan.outputs, zones, strict=True)
+            }
+            runner.run([inputs[info.name] for info in plan.inputs], list(outputs.values()))
+    for zone in zones:
+        assert (zone[:GUARD] == 0xFF).all() and (zone[-GUARD:] == 0xFF).all()
+    return outputs
+
+
+def assert_matches_evaluator(net, artifact, threads=2):
+    actual = run_guarded(artifact, net.inputs, threads)
+    for name, expected in evaluate_graph(net.graph, net.inputs).items():
+        if expected.dtype == np.float32:
+            largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+            np.testing.assert_allclose(actual[name], expected, rtol=0, atol=3e-5 * largest)
+        else:
+            np.testing.assert_array_equal(actual[name], expected)
