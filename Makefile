@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+EXAMPLE := examples/work
+
+# `make benchmark MODELS=DIR` takes the models from there, and exports none.
+EXPORTED := benchmarks/work/models
+EXPORTER := benchmarks/work/venv
+MODELS ?= $(EXPORTED)
+
+.PHONY: example install test test-install lint models benchmark
+
+example: install
+	$(BIN)/python examples/make_lenet.py $(EXAMPLE)
+	$(BIN)/strop tune $(EXAMPLE)/lenet.onnx -o $(EXAMPLE)/lenet.strop --records $(EXAMPLE)/records.db --budget 20s
+	$(BIN)/strop run $(EXAMPLE)/lenet.strop --inputs $(EXAMPLE)/lenet.npz
+
+install: .venv/installed
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+test-install: install
+	$(BIN)/pytest -m install tests/test_install.py
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+models: $(EXPORTED)/complete
+
+benchmark: .venv/rivals $(if $(filter $(EXPORTED),$(MODELS)),models)
+	$(BIN)/python benchmarks/race.py $(ARGS) --models "$(MODELS)"
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Strop needs Python 3.11 or later. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(INSTALL) -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv/rivals: benchmarks/requirements.txt .venv/installed
+	$(INSTALL) -r $<
+	touch $@
+
+$(EXPORTED)/complete: benchmarks/requirements-models.txt $(wildcard benchmarks/make_*models.py)
+	$(PYTHON) -m venv $(EXPORTER)
+	$(EXPORTER)/bin/pip install --quiet --disable-pip-version-check -r $<
+	$(EXPORTER)/bin/python benchmarks/make_models.py $(EXPORTED)
+	$(EXPORTER)/bin/python benchmarks/make_more_models.py $(EXPORTED)
+	touch $@
