@@ -76,7 +76,13 @@ class Task:
     def title(self) -> str:
         kernel = self.kernel()
         main = [call.op for call in self.region.anchors] or [self.region.calls[-1].op]
-        sizes = [_dimensions(tensor) for tensor in (*kernel.operands[:1], kernel.output)]
+        first = self.region.anchors[0].inputs[0] if self.region.anchors else -1
+        while first >= 0:
+            first = self.region.calls[first].inputs[0]
+        sizes = [
+            _dimensions(self.region.sources[-1 - first].shape),
+            _dimensions(kernel.output.shape),
+        ]
         weights = [t for t in kernel.operands if t.constant and len(t.shape) > 2]
         is_one_conv = main == ["conv"] and weights
         window = ["x".join(map(str, weights[0].shape[2:]))] if is_one_conv else []
@@ -136,5 +142,5 @@ def _fill_scale(tensor: Tensor) -> float:
     return float(min(1.0, (3 / fan_in) ** 0.5))
 
 
-def _dimensions(tensor: Tensor) -> str:
-    return "x".join(map(str, tensor.shape)) or "scalar"
+def _dimensions(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape)) or "scalar"

@@ -34,13 +34,14 @@ class Layout:
         return Layout(in_order(range(len(shape))), tuple(shape))
 
     @staticmethod
-    def staggered(splits: Splits, shape: Sequence[int]) -> "Layout":
-        """A layout whose rows do not all fall in the same few cache sets."""
+    def staggered(splits: Splits, shape: Sequence[int], period: int = 256) -> "Layout":
+        """A layout whose rows do not all fall in the same few cache sets: a row that is a multiple
+        of `period` long gets one more cache line."""
         room = list(shape)
         if splits:
             dim = splits[-1][0]
             is_blocked = any(step > 1 for other, step in splits if other == dim)
-            if room[dim] % 256 == 0 and not is_blocked:
+            if room[dim] % period == 0 and not is_blocked:
                 room[dim] += 16
         return Layout(splits, tuple(room))
 

@@ -6,11 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from math import prod
+from typing import NamedTuple
 
 from strop.kernel.expr import Expr, Load, Reduce, load, walk
 from strop.kernel.index import Axis, Index, IndexLike, Inside, as_index
 
 ITEM_BYTES = {"float32": 4, "int32": 4, "int64": 8, "bool": 1}
+
+
+class Slide(NamedTuple):
+    tap: Axis
+    stride: int
+    dilation: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +47,17 @@ class Stage:
     @cached_property
     def loads(self) -> tuple[Load, ...]:
         return tuple(node for node in walk(self.value) if isinstance(node, Load))
+
+    @cached_property
+    def slides(self) -> dict[str, Slide]:
+        """The axes, by name, along which a load slides a window."""
+        found = {}
+        for index in (index for read in self.loads for index in read.at):
+            spatial, taps = index.axes & set(self.axes), index.axes & set(self.reduce_axes)
+            if len(spatial) == len(taps) == 1:
+                (axis,), (tap,) = spatial, taps
+                found[axis.name] = Slide(tap, index.stride(axis) or 1, index.stride(tap) or 1)
+        return found
 
     @cached_property
     def dims(self) -> dict[Axis, int] | None:

@@ -95,13 +95,7 @@ def _extreme(a: Expr, b: Expr, prefers_second: Callable[[Expr, Expr], Expr]) -> 
     return op("where", take_b, b, a)
 
 
-EXPANSIONS: dict[str, Callable[..., Expr]] = {
-    "maximum": lambda a, b: _extreme(a, b, lambda a, b: op("less", a, b)),
-    "minimum": lambda a, b: _extreme(a, b, lambda a, b: op("less", b, a)),
-    "larger": lambda a, b: op("where", op("less", a, b), b, a),
-    # Adding zero turns -0.0, which is not less than zero, into 0.0.
-    "abs": lambda x: op("where", op("less", x, 0), -x, x + 0),
-    "is_nan": lambda x: op("logical_not", op("equal", x, x)),
+TRANSCENDENTAL: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "exp_negative": _exp_negative,
     "erf": lambda x: _clamp(_odd_ratio(x, 4.0, _ERF), -1.0, 1.0),
@@ -110,4 +104,13 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "silu": lambda x: _over_one_plus_exp(x, -x),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
+}
+EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "maximum": lambda a, b: _extreme(a, b, lambda a, b: op("less", a, b)),
+    "minimum": lambda a, b: _extreme(a, b, lambda a, b: op("less", b, a)),
+    "larger": lambda a, b: op("where", op("less", a, b), b, a),
+    # Adding zero turns -0.0, which is not less than zero, into 0.0.
+    "abs": lambda x: op("where", op("less", x, 0), -x, x + 0),
+    "is_nan": lambda x: op("logical_not", op("equal", x, x)),
+    **TRANSCENDENTAL,
 }

@@ -52,7 +52,9 @@ def lower(kernel: Kernel, schedule: Schedule, lanes: int) -> Lowered:
 def _storage(tensor: Tensor, entry: StageSchedule, area: Area) -> Storage:
     extents = tuple(span.extent for span in area)
     # Packed weights are read in one stream, which gaps would only lengthen.
-    layout = (Layout if tensor.constant else Layout.staggered)(entry.storage, extents)
+    layout = Layout(entry.storage, extents)
+    if not tensor.constant:
+        layout = Layout.staggered(entry.storage, extents, period=128)
     if layout.size > 64 * prod(extents) + 4096:
         raise ScheduleError(f"the storage of {tensor.name} is mostly padding")
     return Storage(tensor.name, layout, tuple(span.start for span in area), has_slack=True)

@@ -1,19 +1,21 @@
 """Lowers a register tile: its unrolled points, their accumulators, and the loops that sum."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 from math import prod
 
 from strop.kernel.expr import neutral, op
 from strop.kernel.index import ZERO, Axis, Inside, flatten
-from strop.kernel.stage import Stage, Tensor
+from strop.kernel.stage import Slide, Stage, Tensor
 from strop.schedule.box import Box, Span
 from strop.schedule.loops import Prefetch, Variable
-from strop.schedule.model import SERIAL, VECTOR, Loop, ScheduleError
+from strop.schedule.model import SERIAL, UNROLLED, VECTOR, Loop, ScheduleError
 from strop.schedule.validate import is_reducing
 from strop.schedule.values import Context, Point
 
 LINE_FLOATS = 16
+INTERLEAVED = 4
 CROWDED = 10  # with this many sums, loads that the compiler hoists push some out of registers
 Key = tuple[int, ...]
 Visit = Callable[[Box, Key, Axis | None], None]
@@ -50,8 +52,7 @@ class Tile:
         spatial = [loop for loop in self.loops if not is_reducing(self.stage, loop)]
         self._walk(box, spatial, (), None, collect)
         if self.stage.reduction is None:
-            for point in points.values():
-                self._finish(point, None)
+            self._finish(points)
         else:
             self._reduce(box, points)
 
@@ -68,6 +69,8 @@ class Tile:
         """Visits each point. `key` tells the tile's spatial points apart, then its vectors."""
         if not loops:
             return visit(box, key, lane)
+        if len(loops) == 2 and (slide := self._slide(*loops)):
+            return self._walk_by_input(box, loops, key, lane, visit, slide)
         (name, tile, role), rest = loops[0], loops[1:]
         box = box.flattened(name)
         start, extent, *_ = box.spans[name]
@@ -90,6 +93,23 @@ class Tile:
             self._walk(
                 box.with_span(name, span), rest, (*key, offset) if is_keyed else key, lane, visit
             )
+
+    def _slide(self, row: Loop, taps: Loop) -> Slide | None:
+        slide = self.stage.slides.get(row.axis)
+        is_unrolled = row[1:] == taps[1:] == (1, UNROLLED)
+        return slide if slide and is_unrolled and slide.tap.name == taps.axis else None
+
+    def _walk_by_input(
+        self, box: Box, loops: Sequence[Loop], key: Key, lane: Axis | None, visit: Visit, by: Slide
+    ) -> None:
+        """Visits a row's taps in the order of what they read, so one input is live at a time."""
+        names = [loop.axis for loop in loops]
+        spans = [box.flattened(name).spans[name] for name in names]
+        pairs = product(*(range(span.extent) for span in spans))
+        for pair in sorted(pairs, key=lambda pair: pair[0] * by.stride + pair[1] * by.dilation):
+            for name, span, offset in zip(names, spans, pair, strict=True):
+                box = box.with_span(name, Span(span.start + offset, 1))
+            visit(box, (*key, pair[0]), lane)
 
     def _reduce(self, box: Box, points: dict[Key, Point]) -> None:
         reduction = self.stage.reduction
@@ -115,7 +135,7 @@ class Tile:
 
         self.writer.branch(is_first, each(self._start), each(self._resume))
         self._walk(box, self.loops, (), None, self._accumulate)
-        self.writer.branch(is_last, each(self._finish), each(self._suspend))
+        self.writer.branch(is_last, partial(self._finish, points), each(self._suspend))
 
     def _vectors_summed(self, box: Box) -> int:
         """How many accumulators each point has: several vectors hide the latency of adding."""
@@ -178,17 +198,30 @@ class Tile:
             distance //= 2
         return self.writer.lane(total, 0)
 
-    def _finish(self, point: Point, sums: list[Variable] | None) -> None:
-        limits = [point.condition(limit) for limit in self.stage.limits]
-        if any(point.varies(limit.index) and limit.known is None for limit in limits):
-            raise ScheduleError(f"the vectors of {self.tensor.name} straddle its edge")
-        self.writer.branch(limits, partial(self._store, point, sums))
+    def _finish(self, points: Mapping[Key, Point]) -> None:
+        """Applies the epilogue and stores, a few points at a time."""
+        keys = list(points)
+        for first in range(0, len(keys), 1 if self.stage.limits else INTERLEAVED):
+            group = keys[first : first + (1 if self.stage.limits else INTERLEAVED)]
+            point = points[group[0]]
+            limits = [point.condition(limit) for limit in self.stage.limits]
+            if any(point.varies(limit.index) and limit.known is None for limit in limits):
+                raise ScheduleError(f"the vectors of {self.tensor.name} straddle its edge")
+            self.writer.branch(limits, partial(self._store, {key: points[key] for key in group}))
 
-    def _store(self, point: Point, sums: list[Variable] | None) -> None:
-        if sums and self.stage.reduction:
-            point.known[self.stage.reduction] = self._total(sums)
-        at = [point.index(index) for index in self.stage.position]
-        point.write(self.tensor, at, point.value(self.stage.value))
+    def _store(self, points: Mapping[Key, Point]) -> None:
+        fresh = [Point(self.context, point.at, point.lane) for point in points.values()]
+        if self.stage.reduction:
+            for key, point in zip(points, fresh, strict=True):
+                point.known[self.stage.reduction] = self._total(self.sums[key])
+        # Step by step across the points: a processor cannot look far enough ahead to overlap
+        # several long formulas that are written one after the other.
+        for step in self.context.steps(self.stage.value):
+            for point in fresh:
+                point.value(step)
+        for point in fresh:
+            at = [point.index(index) for index in self.stage.position]
+            point.write(self.tensor, at, point.value(self.stage.value))
 
     def _prefetch(self, point: Point, around: Sequence[Axis]) -> None:
         """Packed weights lie in the order of use, so the next panel follows this one. Its lines

@@ -42,7 +42,28 @@ class Context:
     stored: dict[Tensor, Storage]
     writer: Writer = field(default_factory=Writer)
     used: dict[Tensor, None] = field(default_factory=dict)
-    expansions: dict[Expr, Expr] = field(default_factory=dict)
+    _expansions: dict[Expr, Expr] = field(default_factory=dict)
+    _steps: dict[Expr, list[Expr]] = field(default_factory=dict)
+
+    def expanded(self, function: Op) -> Expr:
+        if function not in self._expansions:
+            self._expansions[function] = EXPANSIONS[function.name](*function.children)
+        return self._expansions[function]
+
+    def steps(self, root: Expr) -> list[Expr]:
+        """The operations that `root` always needs, each after its arguments."""
+        ordered: dict[Expr, None] = {}
+
+        def visit(expr: Expr) -> None:
+            if isinstance(expr, Op) and expr not in ordered:
+                for child in [self.expanded(expr)] if expr.name in EXPANSIONS else expr.children:
+                    visit(child)
+                ordered[expr] = None
+
+        if root not in self._steps:
+            visit(root)
+            self._steps[root] = list(ordered)
+        return self._steps[root]
 
     def storage(self, tensor: Tensor) -> Storage:
         if tensor not in self.stored:
@@ -91,9 +112,7 @@ class Point:
             return self._choose(expr, [self.condition(expr.condition)], self, *expr.children[:2])
         assert isinstance(expr, Op)
         if expr.name in EXPANSIONS:
-            if expr not in self.context.expansions:
-                self.context.expansions[expr] = EXPANSIONS[expr.name](*expr.children)
-            return self.value(self.context.expansions[expr])
+            return self.value(self.context.expanded(expr))
         args = [self.value(child) for child in expr.children]
         lanes = max(arg.lanes for arg in args)
         args = [self.writer.widen(arg, lanes) for arg in args]

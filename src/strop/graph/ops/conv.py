@@ -23,7 +23,7 @@ def _algorithms(
 ) -> Sequence[str]:
     if groups > 1 or not w.constant or max(strides) > 1:
         return []
-    if w.shape[2:] == (3, 3) and max(dilations) == 1 and min(w.shape[:2]) >= 8:
+    if w.shape[2:] == (3, 3) and min(w.shape[:2]) >= 8:
         return list(winograd.TILES)
     is_pointwise = prod(w.shape[2:]) == 1 and not any(map(any, pads))
     pixels = x.size // x.shape[1]
@@ -66,7 +66,7 @@ def conv(
     if algorithm == strassen.NAME:
         return _pointwise_by_strassen(x, w, bias, shape)
     if algorithm != DIRECT:
-        return winograd.conv(x, w, bias, pads, shape, winograd.TILES[algorithm])
+        return winograd.conv(x, w, bias, pads, dilations, shape, winograd.TILES[algorithm])
 
     n, k = Axis("n", x.shape[0]), Axis("k", w.shape[1])
     channels, group, channel = _channel_axes(w.shape[0], groups)

@@ -14,7 +14,8 @@ _COMBINERS = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
 def _split_axes(x: Tensor, dims: Sequence[int]) -> tuple[tuple[Axis, ...], list[Axis], list[Axis]]:
     """All the axes of `x`, those that stay, and those that are reduced."""
     require(all(0 <= dim < len(x.shape) for dim in dims), "an axis is out of range")
-    every = axes_of(x.shape)
+    # A stage's own axes tell a schedule that both run over the same rows.
+    every = x.stage.axes if x.stage else axes_of(x.shape)
     kept = [axis for dim, axis in enumerate(every) if dim not in dims]
     return every, kept, [axis for axis in every if axis not in kept]
 

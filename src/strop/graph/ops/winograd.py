@@ -65,29 +65,42 @@ def _transform_output(tile: int, m: Sequence[Expr]) -> list[Expr]:
     ]
 
 
-def conv(x: Tensor, w: Tensor, bias: Tensor | None, pads: Pads, shape: Ints, tile: int) -> Tensor:
+def conv(
+    image: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    pads: Pads,
+    dilations: Ints,
+    shape: Ints,
+    tile: int,
+) -> Tensor:
+    """A dilated convolution is an ordinary one on each of several interleaved grids."""
     size = tile + 2
-    grid = (shape[0], -(-shape[2] // tile), -(-shape[3] // tile))
-    t, c, k = Axis("t", prod(grid)), Axis("c", shape[1]), Axis("k", x.shape[1])
+    dy, dx = dilations
+    grid = (shape[0], -(-shape[2] // (tile * dy)), dy, -(-shape[3] // (tile * dx)), dx)
+    t, c, k = Axis("t", prod(grid)), Axis("c", shape[1]), Axis("k", image.shape[1])
     a, b, i, j = Axis("a", size), Axis("b", size), Axis("i", tile), Axis("j", tile)
-    n, row, column = unflatten(t, grid)
+    n, row, row_phase, column, column_phase = unflatten(t, grid)
+    y, x = row * tile * dy + row_phase, column * tile * dx + column_phase
 
     columns = [_transform_weights(tile, [w[c, k, ky, kx] for ky in range(3)]) for kx in range(3)]
     taps = [pick(b, _transform_weights(tile, across)) for across in zip(*columns, strict=True)]
     weights = stage("weights", (a, b, k, c), pick(a, taps))
 
-    top, left = row * tile - pads[0][0], column * tile - pads[1][0]
-    padded = bordered(x, 0, (top + a, left + b))
-    inputs = _transform_input(tile, [padded[n, k, top + y, left + b] for y in range(size)])
+    top, left = y - pads[0][0], x - pads[1][0]
+    padded = bordered(image, 0, (top + a * dy, left + b * dx))
+    inputs = _transform_input(
+        tile, [padded[n, k, top + e * dy, left + b * dx] for e in range(size)]
+    )
     halfway = stage("input_columns", (t, b, a, k), pick(a, inputs))
-    inputs = _transform_input(tile, [halfway[t, y, a, k] for y in range(size)])
+    inputs = _transform_input(tile, [halfway[t, e, a, k] for e in range(size)])
     spread = stage("spread", (a, b, t, k), pick(b, inputs))
 
     m = stage("products", (a, b, t, c), total(spread[a, b, t, k] * weights[a, b, k, c], [k]))
 
-    outputs = _transform_output(tile, [m[y, b, t, c] for y in range(size)])
+    outputs = _transform_output(tile, [m[e, b, t, c] for e in range(size)])
     halfway = stage("output_columns", (t, b, i, c), pick(i, outputs))
-    value = pick(j, _transform_output(tile, [halfway[t, y, i, c] for y in range(size)]))
-    position = (n, c, row * tile + i, column * tile + j)
+    value = pick(j, _transform_output(tile, [halfway[t, e, i, c] for e in range(size)]))
+    position = (n, c, y + i * dy, x + j * dx)
     value = value + bias[c] if bias else value
     return stage("winograd", (t, i, j, c), value, shape=shape, position=position)

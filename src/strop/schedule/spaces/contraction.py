@@ -4,8 +4,8 @@ One operand is broadcast from `rows`. The other, usually packed weights, fills t
 `column`. A register tile is m rows by n vectors.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
@@ -13,17 +13,18 @@ from strop.kernel.expr import Load, Op
 from strop.kernel.index import Axis, as_index
 from strop.kernel.layout import Splits, in_order
 from strop.kernel.stage import Stage, Tensor
-from strop.schedule.model import PARALLEL, UNROLLED, VECTOR, Loop
+from strop.schedule.model import UNROLLED, VECTOR, Loop
 from strop.schedule.spaces.access import contiguous_axis, reached_indices
 from strop.schedule.spaces.draft import (
     Draft,
     Site,
+    T,
     ceil_div,
     even_block,
     nearest_first,
     parallel_loops,
 )
-from strop.schedule.spaces.general import pieces
+from strop.schedule.spaces.general import MOST_TAPS, pieces
 from strop.target.cpu import Target
 
 FMA_PIPES, FMA_LATENCY = 2, 4
@@ -69,16 +70,18 @@ def tile_cycles(target: Target, rows: int, columns: int, tile: tuple[int, int]) 
 
 
 @cache
-def register_tiles(target: Target, rows: int, columns: int, whole: bool) -> list[tuple[int, int]]:
+def register_tiles(
+    target: Target, rows: int, columns: int, whole: bool, taps: int = 0
+) -> list[tuple[int, int]]:
     """Tiles that fit the registers, best first. Unless `whole`, the columns are one block of many,
-    which the tiles must divide."""
+    which the tiles must divide. A sliding tile also holds the weights of a row of `taps`."""
     vectors = ceil_div(columns, target.lanes)
     room = target.registers - (1 if target.fma else 2)
     fitting = [
         (m, n)
         for m in range(1, min(rows, MOST_ROWS) + 1)
         for n in range(1, min(vectors, 8) + 1)
-        if m * n + min(m, n) <= room and (whole or vectors % n == 0)
+        if m * n + max(min(m, n), taps) <= room and (whole or vectors % n == 0)
     ]
     costs = {tile: tile_cycles(target, rows, columns, tile) for tile in fitting}
     fitting.sort(key=costs.__getitem__)
@@ -89,59 +92,89 @@ def contraction_loops(
     draft: Draft, tensor: Tensor, parts: Contraction, site: Site, copies: Site
 ) -> tuple[list[Loop], bool, Site]:
     """The loops, whether to prefetch, and the site of the copies that are left to place."""
+    slide = parts.rows and draft.kernel.stages[tensor].slides.get(parts.rows[-1].name)
+    # With one vector of columns, every product needs a broadcast unless neighbours share theirs.
+    is_starved = slide and slide.stride == 1 and parts.column.extent <= draft.target.lanes
+    if is_starved and draft.ask(f"{tensor.name}.slides", (True, False)):
+        assert slide
+        if slide.tap.extent <= MOST_TAPS:
+            along_row = replace(parts, batch=(*parts.batch, *parts.rows[:-1]), rows=parts.rows[-1:])
+            return _Space(draft, tensor, along_row, site, slide.tap).loops(copies)
     return _Space(draft, tensor, parts, site).loops(copies)
 
 
 class _Space:
-    def __init__(self, draft: Draft, tensor: Tensor, parts: Contraction, site: Site) -> None:
+    def __init__(
+        self, draft: Draft, tensor: Tensor, parts: Contraction, site: Site, tap: Axis | None = None
+    ) -> None:
+        """With `tap`, a tile lies along one row, and that axis is unrolled within it."""
         self.draft, self.target, self.tensor = draft, draft.target, tensor
-        self.parts, self.site = parts, site
+        self.parts, self.site, self.tap = parts, site, tap
         self.extents = draft.extents(tensor, site)
         self.column, self.depth = parts.column.name, parts.depth.name
         self.row_names = [axis.name for axis in parts.rows]
+        self.row = ".".join(self.row_names)
         self.rows = prod(self.extents[name] for name in self.row_names)
         self.columns = self.extents[self.column]
         self.taps = prod(axis.extent for axis in parts.taps)
-        self.terms = self.taps * parts.depth.extent
+        self.weight_bytes = 4 * self.taps * parts.depth.extent * self.columns
 
-    def name(self, question: str) -> str:
-        return f"{self.tensor.name}.{question}"
+    def ask(self, question: str, options: Iterable[T]) -> T:
+        return self.draft.ask(f"{self.tensor.name}.{question}", options)
 
     def loops(self, copies: Site) -> tuple[list[Loop], bool, Site]:
-        draft, parts = self.draft, self.parts
-        is_whole = self.columns == parts.column.extent
-        tiles = register_tiles(self.target, self.rows, self.columns, is_whole)
-        m, n = draft.tiles.get(self.tensor) or draft.ask(self.name("tile"), tiles)
+        parts = self.parts
+        m, n = self.draft.tiles.get(self.tensor) or self.ask("tile", self._tiles())
         width = n * self.target.lanes
-        row = ".".join(self.row_names)
+        batch = [axis for axis in parts.batch if axis.extent > 1]
+        # Groups and phases lie side by side in memory, so they are best visited together.
+        axes = self.draft.kernel.stages[self.tensor].axes
+        near = [a for a in batch if parts.rows and axes.index(a) > axes.index(parts.rows[-1])]
+        all_weights = self.weight_bytes * prod(axis.extent for axis in near)
 
-        # Few weights stay in cache while rows stream past. Many are the ones to stream.
-        is_small = self.terms * self.columns * 4 <= self.target.l1_bytes
-        orders = ("rows", "columns") if is_small else ("columns", "rows")
-        order = (
-            draft.ask(self.name("order"), orders)
-            if self.rows > m and self.columns > width
-            else orders[0]
-        )
+        # Few weights stay in cache while the rows stream past. Many are the ones to stream.
+        is_small = all_weights <= self.target.l2_bytes / (8 if self.rows > self.columns else 16)
+        orders = ["rows", "columns"] if is_small else ["columns", "rows"]
+        is_open = self.rows > m and (self.columns > width or bool(near))
+        order = self.ask("order", orders if is_open else orders[:1])
         chunk = self._depth_chunk(width, m) if order == "columns" else parts.depth.extent
+        near = near if order == "rows" else []
+        far = [axis for axis in batch if axis not in near]
 
         is_copied = self._place_left()
-        batch = [Loop(axis.name) for axis in parts.batch if axis.extent > 1]
-        outer = batch
+        loops: list[Loop] = []
         if self.site.is_free:
-            outer, is_banded = self._blocks(m, width, chunk, order, is_copied)
-            if is_banded:
-                copies = Site(self.tensor, sum(loop.role == PARALLEL for loop in outer))
-        outer += [Loop(self.depth, chunk)] * (chunk < parts.depth.extent)
-        steps = [Loop(self.column, width), *([Loop(row, m)] if row else [])]
-        outer += steps if order == "columns" else steps[::-1]
-        unrolled = [*([Loop(row, 1, UNROLLED)] if row else []), Loop(self.column, 1, VECTOR)]
-        # The shorter side of the tile is the one held in registers.
-        loops = [*outer, *self._summing(chunk, m * n), *(unrolled if n <= m else unrolled[::-1])]
+            loops, is_banded = self._blocks(far, (m, width, chunk), order, is_copied)
+            copies = Site(self.tensor, len(loops)) if is_banded else copies
+        loops += [Loop(axis.name) for axis in far]
+        loops += [Loop(self.depth, chunk)] * (chunk < parts.depth.extent)
+        rows = [Loop(self.row, m)] if self.row else []
+        columns = [*(Loop(axis.name) for axis in near), Loop(self.column, width)]
+        loops += columns + rows if order == "columns" else rows + columns
+        loops += self._register_tile(m, n, chunk)
         self._place_right(loops, m)
-        is_streamed = parts.right.tensor.constant and (not is_small or len(batch) > 0)
-        prefetch = is_streamed and draft.ask(self.name("prefetch"), (True, False))
-        return loops, prefetch, copies
+        packed = parts.right.tensor
+        is_streamed = packed.constant and packed.size * 4 > self.target.l1_bytes
+        return loops, is_streamed and self.ask("prefetch", (True, False)), copies
+
+    def _tiles(self) -> list[tuple[int, int]]:
+        is_whole = self.columns == self.parts.column.extent
+        held = self.tap.extent if self.tap else 0
+        return register_tiles(self.target, self.rows, self.columns, is_whole, held)
+
+    def _register_tile(self, m: int, n: int, chunk: int) -> list[Loop]:
+        taps = [Loop(axis.name) for axis in self.parts.taps if axis.extent > 1]
+        vector = Loop(self.column, 1, VECTOR)
+        rows = [Loop(self.row, 1, UNROLLED)] if self.row else []
+        if self.tap:
+            others = [loop for loop in taps if loop.axis != self.tap.name]
+            return [*others, Loop(self.depth), vector, *rows, Loop(self.tap.name, 1, UNROLLED)]
+        # The shorter side of the tile is the one held in registers.
+        tile = [*rows, vector] if n <= m else [vector, *rows]
+        if chunk <= 8 and taps:  # a first layer has too few channels to loop over
+            return [*taps, Loop(self.depth, 1, UNROLLED), *tile]
+        unroll = 4 if m * n <= 16 else 2
+        return [*taps, Loop(self.depth, unroll), Loop(self.depth, 1, UNROLLED), *tile]
 
     def _depth_chunk(self, width: int, m: int) -> int:
         """A chunk of the sum whose panel of weights stays in the first-level cache."""
@@ -154,66 +187,47 @@ class _Space:
         exact = [chunk for chunk in even if depth % chunk == 0]
         chunks = [c for c in exact or even if c * self.taps >= 96 and c < depth]
         options = nearest_first([depth, *chunks], wanted, 3)
-        return self.draft.ask(self.name("chunk"), [*options, depth])
-
-    def _summing(self, chunk: int, tile_size: int) -> list[Loop]:
-        taps = [Loop(axis.name) for axis in self.parts.taps if axis.extent > 1]
-        if chunk <= 8 and taps:
-            # A first layer has too few channels to loop over, so a row of taps is the body.
-            row_of_taps = self.extents[taps[-1].axis]
-            last = taps[-1]._replace(role=UNROLLED)
-            if row_of_taps <= 7 and self.draft.ask(self.name("taps"), (True, False)):
-                return [*taps[:-1], Loop(self.depth), last]
-            return [*taps, Loop(self.depth, 1, UNROLLED)]
-        unroll = self.draft.ask(self.name("unroll"), (4, 2) if tile_size <= 16 else (2, 4))
-        return [*taps, Loop(self.depth, unroll), Loop(self.depth, 1, UNROLLED)]
+        return self.ask("chunk", [*options, depth])
 
     def _blocks(
-        self, m: int, width: int, chunk: int, order: str, is_copied: bool
+        self, batch: Sequence[Axis], tile: tuple[int, int, int], order: str, is_copied: bool
     ) -> tuple[list[Loop], bool]:
         """Parallel loops whose blocks also fit the second-level cache, and whether the rows are
         cut into bands of an image, so that each task can copy its own."""
-        draft, half = self.draft, self.target.l2_bytes / 2
-        batch = [(axis.name, axis.extent, 1) for axis in self.parts.batch if axis.extent > 1]
-        tasks = draft.task_count(self.tensor)
-        loops = parallel_loops(batch, tasks)
-        tasks = ceil_div(tasks, prod(extent for _, extent, _ in batch))
+        m, width, chunk = tile
+        budget = self.target.l2_bytes // 2
+        tasks = self.draft.task_count(self.tensor)
+        loops = parallel_loops([(axis.name, axis.extent, 1) for axis in batch], tasks)
+        tasks = ceil_div(tasks, prod(axis.extent for axis in batch))
         tiles, panels = ceil_div(self.rows, m), ceil_div(self.columns, width)
 
         # Each thread reads all of the operand that is not split, so split the larger one.
         splits = ["rows", "columns"] if self.rows > self.columns else ["columns", "rows"]
         splits.sort(key=lambda side: (tiles if side == "rows" else panels) < tasks)
-        split = draft.ask(self.name("split"), splits) if tasks > 1 else splits[0]
+        split = self.ask("split", splits if tasks > 1 else splits[:1])
         row_parts, column_parts = (tasks, 1) if split == "rows" else (1, tasks)
         if order == "columns":
-            fitting = ceil_div(self.rows * chunk * 4, int(half))
-            more = [
-                max(row_parts, fitting),
-                max(row_parts, fitting // 2),
-                max(row_parts, fitting) * 2,
-            ]
-            row_parts = draft.ask(self.name("row_blocks"), [min(p, tiles) for p in more])
-            if chunk < self.parts.depth.extent:
-                fitting = ceil_div(int(self.rows / row_parts * self.columns * 8), int(half))
-                more = [max(column_parts, fitting), max(column_parts, fitting // 2), column_parts]
-                column_parts = draft.ask(self.name("column_blocks"), [min(p, panels) for p in more])
+            fitting = ceil_div(self.rows * max(chunk, min(self.columns, 256)) * 4, budget)
+            row_parts = self._parts("row_blocks", fitting, row_parts, tiles)
+        if chunk < self.parts.depth.extent:
+            fitting = ceil_div(self.rows * self.columns * 8, budget * row_parts)
+            column_parts = self._parts("column_blocks", fitting, column_parts, panels)
 
-        is_banded = is_copied and bool(self.row_names) and self._wants_bands(split)
-        if is_banded:
-            image_bytes = self.parts.left.tensor.size * 4
-            row_parts = max(row_parts, ceil_div(image_bytes, int(half)))
-            rows = parallel_loops(
-                [(name, self.extents[name], 1) for name in self.row_names], row_parts
-            )
+        is_banded = is_copied and bool(self.row) and not self.tap
+        if is_banded and (is_banded := self.ask("bands", (split == "rows", split != "rows"))):
+            row_parts = max(row_parts, ceil_div(self.parts.left.tensor.size * 4, budget))
+            rows = parallel_loops([(n, self.extents[n], 1) for n in self.row_names], row_parts)
         else:
-            rows = parallel_loops([(".".join(self.row_names), self.rows, m)], row_parts)
+            rows = parallel_loops([(self.row, self.rows, m)], row_parts)
         columns = parallel_loops([(self.column, self.columns, width)], column_parts)
-        loops += rows + columns if split == "rows" else columns + rows
-        return loops + [Loop(name) for name, _, _ in batch], is_banded
+        return loops + (rows + columns if split == "rows" else columns + rows), is_banded
 
-    def _wants_bands(self, split: str) -> bool:
-        options = (True, False) if split == "rows" else (False, True)
-        return self.draft.ask(self.name("bands"), options)
+    def _parts(self, question: str, fitting: int, tasks: int, most: int) -> int:
+        """Into how many blocks to cut a side: about `fitting`, in equal shares for the tasks."""
+        wanted = (fitting, ceil_div(fitting, 2), fitting * 2)
+        step = min(tasks, self.draft.threads)
+        counts = [max(ceil_div(count, step) * step, tasks) for count in wanted]
+        return self.ask(question, [min(count, most) for count in counts])
 
     def _place_left(self) -> bool:
         """Inlines the broadcast operand's copy, unless the inner loop would test or divide."""
@@ -243,7 +257,7 @@ class _Space:
             draft.inline(source)
             is_dense = all(o.stride(self.parts.column) == 1 for o in reached_indices(draft, right))
             options = (False, True) if self.rows <= m and not self.site.extents else (True, False)
-            if is_dense and not draft.ask(self.name("pack"), options):
+            if is_dense and not self.ask("pack", options):
                 return
             del draft.entries[source]
         enclosing = [Loop(self.column, self.columns)]

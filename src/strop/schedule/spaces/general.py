@@ -5,7 +5,8 @@ from math import prod
 
 from strop.kernel.expr import Op, walk
 from strop.kernel.index import Axis
-from strop.kernel.stage import Stage, Tensor
+from strop.kernel.stage import Tensor
+from strop.kernel.vectormath import TRANSCENDENTAL
 from strop.schedule.model import UNROLLED, VECTOR, Loop
 from strop.schedule.spaces.access import (
     axis_order,
@@ -31,8 +32,9 @@ def general_loops(draft: Draft, tensor: Tensor, site: Site) -> list[Loop]:
     elif stage.reduction:
         tiles, inner = _window(draft, tensor, extents, spatial, vector)
     else:
-        is_heavy = cases or sum(isinstance(node, Op) for node in walk(stage.value)) > 8
-        tiles = {vector.name: draft.target.lanes * (1 if is_heavy else 2)}
+        # Several vectors at once hide the latency of a long formula. Cases do that already.
+        is_long = any(isinstance(n, Op) and n.name in TRANSCENDENTAL for n in walk(stage.value))
+        tiles = {vector.name: draft.target.lanes * (1 if cases else 4 if is_long else 2)}
         inner = [Loop(vector.name, 1, VECTOR)]
     outer = [Loop(name, tiles.get(name, 1)) for name in spatial]
     if site.is_free:
@@ -81,28 +83,17 @@ def _row_reduction(
     return [*loops, Loop(vector.name, vectors * lanes), Loop(vector.name, 1, VECTOR)]
 
 
-def _sliding_axes(stage: Stage) -> dict[str, tuple[Axis, int]]:
-    """For each spatial axis that slides a window: the window's tap axis, and the stride."""
-    found = {}
-    for index in (index for read in stage.loads for index in read.at):
-        spatial, taps = index.axes & set(stage.axes), index.axes & set(stage.reduce_axes)
-        if len(spatial) == len(taps) == 1:
-            (axis,), (tap,) = spatial, taps
-            found[axis.name] = tap, index.stride(axis) or 1
-    return found
-
-
 def _window(
     draft: Draft, tensor: Tensor, extents: Extents, spatial: Sequence[str], vector: Axis
 ) -> tuple[dict[str, int], list[Loop]]:
     """A reduction with one sum in each lane. Neighbours along a row share what they load."""
     stage, lanes = draft.kernel.stages[tensor], draft.target.lanes
-    sliding = _sliding_axes(stage)
+    sliding = stage.slides
     row = next((name for name in reversed(spatial) if name in sliding and name != vector.name), "")
-    tap, stride = sliding.get(row, (None, 1))
+    tap, stride, _ = sliding.get(row, (None, 1, 1))
     taps = tap.extent if tap and tap.extent <= MOST_TAPS else 1
     width, vectors = extents.get(row, 1), ceil_div(extents[vector.name], lanes)
-    room = draft.target.registers - 2 - min(taps, 3)
+    room = draft.target.registers - 1 - taps
 
     def cycles(tile: tuple[int, int]) -> float:
         """For one row of taps over the whole box: the slowest of loads, arithmetic and latency."""
