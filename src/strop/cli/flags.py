@@ -71,7 +71,7 @@ where_flags = combined(
 
 def check_destination(path: Path, *sources: Path | None) -> None:
     """Refuse an output that cannot be written before the work is done, not after."""
-    if path.exists() and any(s and s.exists() and path.samefile(s) for s in sources):
+    if any(source and os.path.realpath(source) == os.path.realpath(path) for source in sources):
         raise UsageError(f"writing {path} would overwrite a file that this command reads")
     if path.is_dir():
         raise StropError(f"cannot write {path}: it is a folder", remedy="name a file")

@@ -5,8 +5,8 @@ import math
 from strop.tuning.task_search import TaskSearch
 
 _HOPE = 0.08  # what a task's first trials usually gain, in log time
-_RECENT_TRIALS = 12
-_BUILD_SECONDS = 0.1  # a trial costs about this, and _RUNS runs of its kernel
+_RECENT_TRIALS = 8
+_BUILD_SECONDS = 0.2  # a trial costs about this, and _RUNS runs of its kernel
 _RUNS = 8
 _UNSEEN_SHARE = 0.02  # however small, a task gets one look once the others' gains have dwindled
 
@@ -15,6 +15,6 @@ def priority(search: TaskSearch, untuned_seconds: float, count: int, model_secon
     """Model time saved for each second of tuning. `untuned_seconds` covers all `count` uses."""
     seconds = untuned_seconds * math.exp(search.best.score)
     stake = seconds if search.trials else max(seconds, _UNSEEN_SHARE * model_seconds)
-    hope = _HOPE / (1 + search.stale / 12) / math.sqrt(1 + len(search.trials) / 16)
-    likely_gain = hope + min(search.recent_gain(_RECENT_TRIALS), _HOPE) / 2
+    hope = _HOPE / (1 + search.stale / 12) / (1 + len(search.trials) / 16)
+    likely_gain = hope + min(search.recent_gain(_RECENT_TRIALS), _HOPE) / 4
     return stake * likely_gain / (_BUILD_SECONDS + _RUNS * seconds / count)

@@ -17,13 +17,14 @@ from strop.tuning.progress import Progress
 from strop.tuning.referee import BASELINE, Errors, Referee
 from strop.tuning.rival import RivalError
 from strop.tuning.search import Search
-from strop.tuning.stand import TURN_SECONDS, rotated, rounds
-from strop.tuning.standings import NOISE, undisturbed
+from strop.tuning.stand import MOST_ROUNDS, TURN_SECONDS, rotated, rounds
+from strop.tuning.standings import undisturbed
 from strop.tuning.task_search import TaskSearch, Trial
 
-_MOST_FINALISTS = 3
+MOST_FINALISTS = 3
 _MEMORY_BYTES = 1 << 30  # for the finalists' weights, together
-_BUILD_SHARE, _PROFILE_SHARE, _RACE_SHARE = 0.08, 0.05, 0.025  # of the budget
+_BUILD_SHARE, _PROFILE_SHARE, _RACE_SHARE = 0.08, 0.06, 0.025  # of the budget
+_CLOSE = 0.08  # how far behind the best, in log time, a finalist may be
 _TUNED, _RIVAL = "tuned", "onnxruntime"
 
 _log = logging.getLogger("strop")
@@ -48,16 +49,15 @@ class Allowance:
 
 def allowance(budget: float, build_seconds: float, latency: float, weight_bytes: int) -> Allowance:
     turn = latency + max(latency, TURN_SECONDS)  # a warm-up, then the runs that count
-    finalists = min(
-        _MOST_FINALISTS,
+    affordable = min(
         _MEMORY_BYTES // max(weight_bytes, 1),
         int(_BUILD_SHARE * budget / build_seconds),
         int(_PROFILE_SHARE * budget / (2 * turn)) - 1,  # two rounds, beside the untuned model
     )
-    finalists = max(finalists, 0)
-    profile = min(_PROFILE_SHARE * budget, 60 * (finalists + 1) * turn) if finalists else 0
-    race = max(min(_RACE_SHARE * budget, 60 * 3 * turn), 3 * turn)
-    return Allowance(finalists, build_seconds, profile, race)
+    count = min(max(affordable, 0), MOST_FINALISTS)
+    profile = min(_PROFILE_SHARE * budget, MOST_ROUNDS * (count + 1) * turn) if count else 0
+    race = max(min(_RACE_SHARE * budget, MOST_ROUNDS * 3 * turn), 3 * turn)
+    return Allowance(count, build_seconds, profile, race)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Finish:
         self._built: tuple[Lineup, Artifact] | None = None  # the latest, since each may be large
 
     def run(self) -> Verdict:
-        lineups = _lineups(self._search, self._allowed.finalists)
+        lineups = lineups_of(self._search, self._allowed.finalists)
         chosen = self._confirm(lineups) if lineups else None
         if chosen is None:
             best = {key: task.best for key, task in self._search.of.items()}
@@ -104,7 +104,7 @@ class Finish:
     def _confirm(self, lineups: Sequence[Lineup]) -> Lineup | None:
         """Each task's fastest finalist, timed where it will run: between its real neighbours."""
         self._progress.phase = "timing finalists in the whole model"
-        give_up = time.monotonic() + (len(lineups) + 1) * self._allowed.build_seconds
+        give_up = time.monotonic() + (len(lineups) + 1) * self._allowed.build_seconds + 1
         entrants: dict[str, Lineup] = {}
         for index, lineup in enumerate(lineups):
             if time.monotonic() < give_up and self._enter(f"finalist {index}", lineup):
@@ -134,8 +134,7 @@ class Finish:
         try:
             if not self._built or self._built[0] != lineup:
                 self._built = None
-                schedules = {key: trial.candidate.schedule for key, trial in lineup.items()}
-                self._built = lineup, self._job.builder.model(self._job.partition, schedules)
+                self._built = lineup, build(self._job, lineup)
             errors = self._referee.admit(name, self._built[1])
             if errors.acceptable:
                 return self._built[1], errors
@@ -180,6 +179,11 @@ class Finish:
         return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
+def build(job: Job, lineup: Lineup) -> Artifact:
+    schedules = {key: trial.candidate.schedule for key, trial in lineup.items()}
+    return job.builder.model(job.partition, schedules)
+
+
 def fastest(samples: Mapping[Trial | None, Sequence[float]]) -> Trial | None:
     """The best of one task's finalists by their in-model seconds. None stands for the default."""
     untuned = undisturbed(samples[None])
@@ -194,21 +198,19 @@ def fastest(samples: Mapping[Trial | None, Sequence[float]]) -> Trial | None:
     return min(samples, key=score)
 
 
-def _lineups(search: Search, count: int) -> list[Lineup]:
+def lineups_of(search: Search, count: int) -> list[Lineup]:
     """The first has every task's best. A task with too few finalists enters its best again."""
-    finalists = {key: found for key, task in search.of.items() if (found := _finalists(task))}
-    depth = min(count, max(map(len, finalists.values()), default=0))
+    entries = {key: found for key, task in search.of.items() if (found := finalists(task))}
+    depth = min(count, max(map(len, entries.values()), default=0))
     return [
-        {key: trials[place if place < len(trials) else 0] for key, trials in finalists.items()}
+        {key: trials[place if place < len(trials) else 0] for key, trials in entries.items()}
         for place in range(depth)
     ]
 
 
-def _finalists(search: TaskSearch) -> list[Trial]:
+def finalists(search: TaskSearch) -> list[Trial]:
     leaders = search.leaders()
-    close = [
-        t for t in leaders if not t.is_default and t.estimate < leaders[0].estimate + 3 * NOISE
-    ]
+    close = [t for t in leaders if not t.is_default and t.estimate < leaders[0].estimate + _CLOSE]
     hopeful = [trial for trial in close if trial.estimate < 0]
     if not hopeful:
         return []

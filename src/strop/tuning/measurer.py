@@ -22,12 +22,12 @@ from strop.schedule.spaces import plain_schedule
 from strop.tuning.connection import Connection
 from strop.tuning.options import Sampling
 from strop.tuning.records import Outcome, canonical, digest
-from strop.tuning.standings import undisturbed
+from strop.tuning.standings import NOISE, undisturbed
 from strop.waiting import worker_pool
 
 KERNEL_TOLERANCE = 3e-5  # of the reference's largest magnitude
 
-_TRIAL_SECONDS = 0.024  # of timing for each candidate, where its kernel is quick enough
+_TRIAL_SECONDS = 0.02  # of timing for each candidate, where its kernel is quick enough
 _SAMPLE_MS = 1.0
 _HOPELESS = 2.0  # a first run this many times slower than the best is not worth timing
 _KEPT_PROGRAMS = 16  # for each task, so that timing a leader again needs no build
@@ -179,10 +179,23 @@ class Measurer:
         return results
 
     def _time(self, task: Task, schedules: Sequence[Schedule], anchor: _Anchor) -> list[float]:
-        device, sampling = self._connection.device, self._sampling
+        """The seconds of the anchor, which comes first, and of the other schedules."""
         for schedule in schedules:
-            if not device.holds(_name(task, schedule)):  # lost to another's crash
+            if not self._connection.device.holds(_name(task, schedule)):  # lost to a crash
                 self._load(task, schedule)
+        # An error in the anchor's time would skew every ratio, so it takes two turns in each
+        # round. If the two disagree the machine is being disturbed, and the race is run again.
+        names = [_name(task, schedule) for schedule in schedules]
+        middle = (len(names) + 1) // 2
+        names.insert(middle, names[0])
+        samples = self._sample(names, anchor)
+        if abs(math.log(undisturbed(samples[0]) / undisturbed(samples[middle]))) > NOISE:
+            samples = [a + b for a, b in zip(samples, self._sample(names, anchor), strict=True)]
+        second_turns = samples.pop(middle)
+        return [undisturbed(samples[0] + second_turns), *map(undisturbed, samples[1:])]
+
+    def _sample(self, names: Sequence[str], anchor: _Anchor) -> list[list[float]]:
+        device, sampling = self._connection.device, self._sampling
         number = sampling.number or 1
         least_ms = sampling.min_repeat_ms
         if least_ms is None:
@@ -190,11 +203,11 @@ class Measurer:
         sample_seconds = max(number * anchor.seconds, least_ms / 1000)
         repeat = sampling.repeat or min(max(round(_TRIAL_SECONDS / sample_seconds), 3), 24)
         flush_seconds = 0.05 * number * sampling.flush_cache
-        expected = len(schedules) * (repeat + 1) * (sample_seconds + flush_seconds)
-        limit = len(schedules) * self._patience(anchor) + 10 * expected
+        expected = len(names) * (repeat + 1) * (sample_seconds + flush_seconds)
+        limit = len(names) * self._patience(anchor) + 10 * expected
         try:
             timings = device.time(
-                [_name(task, schedule) for schedule in schedules],
+                names,
                 number=number,
                 repeat=repeat,
                 min_repeat_ms=least_ms,
@@ -205,7 +218,7 @@ class Measurer:
         except ProgramHung:
             self._time_left()
             raise
-        return [max(undisturbed(timing.samples), 1e-9) for timing in timings]
+        return [[max(sample, 1e-9) for sample in timing.samples] for timing in timings]
 
     def _anchor(self, task: Task, default: Schedule) -> _Anchor:
         """Put the task's operands, reference output and default on the device, unless they are."""

@@ -114,7 +114,7 @@ def _program(
         step=" ".join(update.format(sum=name, n=n) for n, name in enumerate(sums)),
         total=" + ".join(sums),
     )
-    code = toolchain.compile(source, ["probe"], cache=cache, timeout=20)
+    code = toolchain.compile(source, ["probe"], cache=cache, timeout=10)
     plan = Plan(
         inputs=(TensorInfo("in", (tasks, stride, lanes), "float32"),),
         outputs=(TensorInfo("out", (tasks, lanes), "float32"),),

@@ -152,8 +152,10 @@ class Records:
         with self._explaining():
             if create:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-            blank = not self.path.exists() or self.path.stat().st_size == 0
-            place = ":memory:" if blank and not create else self.path.absolute()
+            size = self.path.stat().st_size if self.path.exists() else 0
+            if size == 1:  # SQLite takes such a file for an empty one, and would overwrite it.
+                raise self._damaged("It holds one byte.")
+            place = self.path.absolute() if size or create else ":memory:"
             # SQLite's own wait ignores Ctrl-C, so it is kept short and repeated in _execute.
             self._db = sqlite3.connect(place, timeout=0.5, isolation_level=None)
         try:

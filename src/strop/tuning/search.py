@@ -12,7 +12,7 @@ from strop.schedule.model import Schedule, ScheduleError
 from strop.tuning.allocation import priority
 from strop.tuning.cost_model import CostModel, Sample, describe
 from strop.tuning.records import Outcome, Record, digest
-from strop.tuning.space import ALGORITHM, Answers, Candidate, Space, frozen
+from strop.tuning.space import Answers, Candidate, Space, frozen
 from strop.tuning.standings import favourite
 from strop.tuning.task_search import Ranking, TaskSearch
 
@@ -26,7 +26,7 @@ class _Winner:
     """The best answers found for a task, of this model or of another."""
 
     sizes: Sequence[float]
-    hint: Answers
+    hint: Answers  # only its departures from the default: the rest follow each task's own sizes
 
 
 class Search:
@@ -81,8 +81,9 @@ class Search:
         trial = search.observe(candidate, None if ratio is None else math.log(ratio))
         target = trial.estimate if trial.log_ratios else _FAILED
         self.model.learn((task.key, candidate.schedule), Sample(search.row(candidate), target))
-        best = search.best.candidate
-        self._note_winner(task.family, task.key, task.size_vector, best.answers, best.changes)
+        self._winners[task.family][task.key] = _Winner(
+            task.size_vector, search.best.candidate.changes
+        )
 
     def close(self, task: Task) -> None:
         self._closed.add(task.key)
@@ -130,22 +131,8 @@ class Search:
                 if record.anchor in defaults and record.ratio:
                     row = describe(record.features, defaults[record.anchor], record.answers)
                     self.model.learn((key, record.schedule), Sample(row, math.log(record.ratio)))
-            if best := favourite(group):
-                answers = {name: frozen(answer) for name, answer in best.answers.items()}
-                self._note_winner(best.family, key, best.sizes, answers, best.changed)
-
-    def _note_winner(
-        self,
-        family: str,
-        key: str,
-        sizes: Sequence[float],
-        answers: Answers,
-        changed: Iterable[str],
-    ) -> None:
-        # Only departures from the default carry over: the rest follow each task's own sizes.
-        names = {ALGORITHM, *changed}
-        hint = {name: answer for name, answer in answers.items() if name in names}
-        self._winners[family][key] = _Winner(sizes, hint)
+            if (best := favourite(group)) and (winner := recorded_candidate(best)):
+                self._winners[best.family][key] = _Winner(best.sizes, winner.changes)
 
     def _hints(self, task: Task) -> list[Answers]:
         others = [w for key, w in self._winners[task.family].items() if key != task.key and w.hint]

@@ -16,7 +16,7 @@ from strop.tuning.accuracy import Arrays
 from strop.tuning.connection import Connection
 
 TURN_SECONDS = 0.01  # short turns, so that drift falls on every model alike
-_MOST_ROUNDS = 60
+MOST_ROUNDS = 60
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def by_step(steps: Sequence[Mapping[str, Any]], calls: Sequence[float]) -> list[
     return [sum(next(remaining) for _ in range(step["calls"])) for step in steps]
 
 
-def rounds(seconds: float, least: int = 1, most: int = _MOST_ROUNDS) -> Iterator[int]:
+def rounds(seconds: float, least: int = 1, most: int = MOST_ROUNDS) -> Iterator[int]:
     """Count for as long as another round is likely to end within `seconds`."""
     start = time.monotonic()
     for done in range(most):

@@ -9,7 +9,7 @@ from strop.tuning.records import Outcome, Record, digest
 
 # About how far one timing's log ratio strays. The best of many noisy timings is
 # usually a lucky one, so a schedule is charged this until more timings bear it out.
-NOISE = 0.03
+NOISE = 0.02
 CONFIRMED = 3  # timings after which a schedule's speed is believed
 
 

@@ -16,6 +16,7 @@ _GAIN = 0.01  # a smaller step in log time is not progress
 _NEW_NEIGHBOURS = 20  # drawn for each proposal: drawing costs time that trials could have
 _NEW_MUTANTS = 8
 _POOL_SIZE = 160
+_REACH = 0.25  # the most log time by which tuning is hoped to make up for an algorithm
 _STEP_COST = 0.01  # the log time that one step down the analytic order is expected to cost
 
 
@@ -127,7 +128,7 @@ class TaskSearch:
     def propose(
         self, count: int, ranking: Ranking, model: CostModel, hints: Iterable[Answers] = ()
     ) -> list[Candidate]:
-        """Up to `count` untried candidates. `hints` are the best answers of similar tasks."""
+        """Up to `count` untried candidates. `hints` are changes that helped similar tasks."""
         batch: dict[Schedule, Candidate] = {}
 
         def take(candidates: Iterable[Candidate | None], limit: int = count) -> None:
@@ -151,10 +152,18 @@ class TaskSearch:
         return allowed and candidate.schedule not in self.trials
 
     def _hinted_candidates(self, hints: Iterable[Answers]) -> Iterable[Candidate | None]:
+        """A hint is applied to the best trial so far of the algorithm that it names, if any."""
+        leaders = self.leaders()
         for hint in hints:
-            if (key := frozenset(hint.items())) not in self._hinted:
-                self._hinted.add(key)
+            if (key := frozenset(hint.items())) in self._hinted:
+                continue
+            self._hinted.add(key)
+            algorithm = hint.get(ALGORITHM, leaders[0].candidate.algorithm)
+            base = next((t for t in leaders if t.candidate.algorithm == algorithm), None)
+            if base is None:
                 yield self.space.candidate(hint)
+            elif base.estimate - leaders[0].estimate < _REACH:
+                yield self.space.candidate({**base.candidate.changes, **hint})
 
     def _ranked(self, count: int, ranking: Ranking, model: CostModel) -> list[Candidate]:
         ideas = list(self._pool.values())
@@ -200,7 +209,7 @@ class TaskSearch:
             algorithm = trial.candidate.algorithm
             if algorithm != best.candidate.algorithm:
                 tried = sum(t.candidate.algorithm == algorithm for t in self.trials.values())
-                if trial.estimate - best.estimate < 0.3 / (1 + tried / 3) and tried < 24:
+                if trial.estimate - best.estimate < _REACH / (1 + tried / 3) and tried < 24:
                     return trial
         return None
 

@@ -16,7 +16,7 @@ from strop.tuning.records import Outcome, Record, canonical
 from strop.tuning.search import Search
 from strop.tuning.space import Candidate
 
-_RETIMED = 2  # apparent winners that join each batch
+_RETIMED = 3  # apparent winners that join each batch
 _FAILURES_IN_A_ROW = 8
 _ANCHOR_FAILURES = 2  # after which a task is given up
 
@@ -46,7 +46,6 @@ class TrialLoop:
         self._measurer.deadline = deadline + 1
         try:
             reason = self._search_until(deadline)
-            self._settle(deadline)
         except OutOfTime:
             reason = "budget"
         self._progress.current = None
@@ -88,15 +87,12 @@ class TrialLoop:
                 return "trials"
             if not (batch := self._search.next_batch(int(min(size, left)))):
                 return "converged"
-            self._measure(*batch)
+            task, candidates = batch
+            self._measure(task, candidates)
+            # Timing again costs far less than building, and the next batch grows from the winner.
+            if self._search.of[task.key].doubtful(_RETIMED):
+                self._measure(task, [])
         return "budget"
-
-    def _settle(self, deadline: float) -> None:
-        """With time to spare, time the last apparent winners again."""
-        for task in self._search.tasks:
-            for _ in range(2):
-                if time.monotonic() < deadline and self._search.of[task.key].doubtful(_RETIMED):
-                    self._measure(task, [])
 
     def _measure(self, task: Task, fresh: Sequence[Candidate]) -> None:
         self._progress.current = self._shown[task.key]
@@ -127,7 +123,8 @@ class TrialLoop:
     def _count(self, results: Mapping[Candidate, Measurement], task: Task) -> None:
         progress = self._progress
         for candidate, result in results.items():
-            _log.info("%s %s: %s", task.title, dict(candidate.changes), result)
+            found = result.detail or f"{result.ratio:.3f} of the default's time"
+            _log.info("%s %s: %s, %s", task.title, dict(candidate.changes), result.outcome, found)
             progress.trials += 1
             if result.outcome.failed:
                 progress.failures = progress.failures + Counter([result.outcome.value])

@@ -5,13 +5,24 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from strop.artifact.file import Artifact
 from strop.device.failures import ProgramFailure
-from strop.errors import TuningError
-from strop.tuning.finish import Finish, Verdict, allowance
+from strop.errors import ToolchainError, TuningError
+from strop.graph.task import Task
+from strop.schedule.model import ScheduleError
+from strop.tuning.finish import (
+    MOST_FINALISTS,
+    Allowance,
+    Finish,
+    Verdict,
+    allowance,
+    build,
+    finalists,
+    lineups_of,
+)
 from strop.tuning.job import Job, Request, open_job
 from strop.tuning.measurer import Measurement
 from strop.tuning.options import Options
@@ -26,7 +37,6 @@ from strop.tuning.standings import undisturbed
 from strop.tuning.trials import TrialLoop
 
 _LESSONS = 3000  # records of other models that the cost model starts from
-_KERNEL_BUILD_SECONDS = 0.06  # the least that each changed kernel adds to a model's build
 _TRIAL_SECONDS = 0.2  # for sizing the finish when there is no budget
 _GLANCE_SECONDS = 0.2
 
@@ -42,23 +52,16 @@ def tune(request: Request, options: Options, progress: Progress) -> Artifact:
         job.connection.persistently(lambda: check_chain(job.connection.device, request.cc))
 
         progress.phase = "building the untuned model"
+        untuned = build(job, {})
         start = time.monotonic()
-        untuned = job.builder.model(job.partition, {})
         referee = job.connection.persistently(lambda: Referee(job, untuned))
-        # The first build may have come from the cache, and the finalists' will not.
-        least = _KERNEL_BUILD_SECONDS * (len(job.partition.tasks) + 1)
-        build_seconds = max(time.monotonic() - start, least)
+        load_seconds = time.monotonic() - start
 
         progress.phase = "checking the untuned model"
         _consult_onnxruntime(referee, stack, options, progress)
         search = _start_search(job, options)
         try:
-            search.seconds |= job.connection.persistently(lambda: _task_seconds(referee))
-            budget = options.budget or _TRIAL_SECONDS * (options.trials or 0) + 10
-            latency = sum(search.seconds.values())
-            allowed = allowance(budget, build_seconds, latency, job.partition.weight_bytes)
-            _log.info("for the finish: %s", allowed)
-
+            allowed = _plan_finish(job, search, referee, options, progress, load_seconds)
             progress.phase = "searching"
             loop = TrialLoop(job, search, options, progress)
             ended_by = loop.run(progress.started + (options.budget or math.inf) - allowed.seconds)
@@ -102,7 +105,57 @@ def _start_search(job: Job, options: Options) -> Search:
     search.learn_from(job.records.recent(setting, _LESSONS))
     for task in search.tasks:
         search.resume(task, job.records.of_task(task.key, setting))
+        _drop_misfits(job, search, task)
     return search
+
+
+def _drop_misfits(job: Job, search: Search, task: Task) -> None:
+    """One recorded schedule that cannot be lowered would spoil every model that it entered."""
+    sound = set()
+    while unchecked := [
+        t for t in finalists(search.of[task.key])[:MOST_FINALISTS] if t not in sound
+    ]:
+        try:
+            job.builder.check(task, unchecked[0].candidate.schedule)
+            sound.add(unchecked[0])
+        except ScheduleError as error:
+            _log.warning("a record for %s does not fit: %s", task.title, error.summary)
+            search.observe(task, unchecked[0].candidate, None)
+
+
+def _plan_finish(
+    job: Job,
+    search: Search,
+    referee: Referee,
+    options: Options,
+    progress: Progress,
+    load_seconds: float,
+) -> Allowance:
+    """Profile the untuned model, and work out how much time to keep back for the finish."""
+    if progress.elapsed > (options.budget or math.inf):
+        return Allowance(finalists=0, build_seconds=0, profile_seconds=0, race_seconds=0)
+    search.seconds |= job.connection.persistently(lambda: _task_seconds(referee))
+    budget = options.budget or _TRIAL_SECONDS * (options.trials or 0) + 10
+    build_seconds = load_seconds + _rehearse(job, search, progress.started + budget / 3)
+    latency = sum(search.seconds.values())
+    allowed = allowance(budget, build_seconds, latency, job.partition.weight_bytes)
+    _log.info("for the finish: %s", allowed)
+    return allowed
+
+
+def _rehearse(job: Job, search: Search, give_up: float) -> float:
+    """The seconds that a finalist's build will take, when its kernels are already compiled.
+
+    The builder keeps the kernels of this run's candidates. Those of earlier runs' leaders are
+    compiled now, so that the finish holds no surprise.
+    """
+    for place, lineup in enumerate(lineups_of(search, MOST_FINALISTS)):
+        if place == 0 or time.monotonic() < give_up:
+            with suppress(ScheduleError, ToolchainError):  # The finish reports it.
+                build(job, lineup)
+    start = time.monotonic()
+    build(job, {})
+    return time.monotonic() - start
 
 
 def _task_seconds(referee: Referee) -> dict[str, float]:

@@ -1,0 +1,163 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from support.models import assert_close, model, reference_outputs, weights
+from support.tuning import STROP, saved, two_layer_model
+
+import strop
+from strop.cli import main
+from strop.tuning.arrays import read_arrays
+
+X = {"x": weights(12, 40)}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds a model, its inputs, and the artifact and records of a short tuning run."""
+    folder = tmp_path_factory.mktemp("commands")
+    saved(two_layer_model(), folder)
+    np.savez(folder / "in.npz", **X)
+    np.savez(folder / "wrong.npz", z=X["x"])
+    (folder / "junk").write_text("neither a model nor records\n" * 9)
+    command = "tune net.onnx --trials 6 --threads 1 --records r.db --flush-cache --repeat 1 --json"
+    done = subprocess.run([*STROP, *command.split()], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (folder / "summary.json").write_text(done.stdout)
+    return folder
+
+
+@pytest.fixture
+def run(folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+
+    def run(command, status=0):
+        assert main(command.split()) == status
+        out, err = capsys.readouterr()
+        return err if status else json.loads(out) if "--json" in command else out
+
+    return run
+
+
+def test_tune_reports_one_json_document(folder):
+    summary = json.loads((folder / "summary.json").read_text())
+    assert (summary["output"], summary["trials"], summary["ended_by"]) == ("net.strop", 6, "trials")
+    assert summary["tuned_ms"] <= summary["untuned_ms"] and summary["largest_error"] < 1e-5
+
+
+def test_run_writes_onnxruntimes_answers(run):
+    assert "[12, 24]" in run("run net.strop --inputs in.npz --outputs out.npz")
+    assert_close(dict(np.load("out.npz")), reference_outputs(two_layer_model(), X))
+
+
+def test_compile_says_which_records_it_used(run):
+    assert "2 of 2 kernels used" in run("compile net.onnx -o c.strop --records r.db --threads 1")
+    summary = run("compile net.onnx -o c.strop --records r.db --threads 3 --verify --json")
+    assert summary["defaults"] == {"records are for --threads 1, not 3": 2}
+    assert summary["largest_error"] < 1e-5
+
+
+def test_tasks_lists_shares_layers_and_records(run):
+    tasks = run("tasks net.onnx --records r.db --threads 1 --json")["tasks"]
+    assert [task["layers"][0] for task in tasks] == ["first", "second"]
+    assert sum(task["share"] for task in tasks) == pytest.approx(1)
+    assert sum(task["trials"] for task in tasks) == 6 and all(t["has_record"] for t in tasks)
+    assert run("tasks net.onnx --records none.db").count("no records") == 2
+
+
+def test_records_travel_through_json_lines(run):
+    count = run("records export -o r.jsonl --records r.db --json")["exported"]
+    assert f"Added {count} records" in run("records --records copy.db import r.jsonl")
+    for report, key in (("list", "devices"), ("best", "best")):
+        original, copy = (
+            run(f"records {report} --records {f} --json") for f in ("r.db", "copy.db")
+        )
+        assert original[key] == copy[key] != []
+        assert "trials" in run(f"records {report} --records r.db")
+
+
+@pytest.fixture
+def brief_bench(monkeypatch):
+    monkeypatch.setattr("strop.tuning.bench._SECONDS", 0.05)
+    monkeypatch.setattr("strop.tuning.bench._TURN_SECONDS", 0.005)
+    monkeypatch.setattr("strop.tuning.probes._PROBE_SECONDS", 0.01)
+
+
+def test_bench_profiles_by_layer_and_races(run, brief_bench):
+    report = run("bench net.strop --profile --against net.onnx --json")
+    for engine in (report, report["onnxruntime"]):
+        assert 0 < engine["min_ms"] <= engine["median_ms"] <= engine["p99_ms"]
+    assert [step["layers"][0] for step in report["profile"]] == ["first", "second"]
+    assert sum(step["share"] for step in report["profile"]) == pytest.approx(1)
+    assert report["peak_gflops"] > 0 and report["largest_error"] < 1e-5
+
+
+def test_a_race_against_another_model_fails(run, brief_bench):
+    onnx.save(model("float[12,40] x", "y = MatMul(x, a)", a=weights(40, 24)), "other.onnx")
+    assert "different answers" in run("bench net.strop --against other.onnx", 1)
+    assert "could not load" in run("bench net.strop --against junk", 1)
+
+
+def test_names_from_the_model_stay_text(run, brief_bench):
+    proto = model("float[4] x", "file = Relu(x)", outputs="file")
+    proto.graph.node[0].name = "[/bold]\x1b[2J:smile:"
+    onnx.save(proto, "odd.onnx")
+    run("compile odd.onnx")
+    assert r"[/bold]\x1b[2J:smile:" in run("bench odd.strop --profile")
+    run("run odd.strop --outputs odd.npz")
+    assert list(read_arrays("odd.npz")) == ["file"]
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("tune missing.onnx", 1, "missing.onnx"),
+        ("tune junk", 1, "junk"),
+        ("tune net.onnx --records junk", 1, "not a Strop records file"),
+        ("tune net.onnx --budget soon", 2, "length of time"),
+        ("tune net.onnx --trials 0", 2, "trials must be"),
+        ("tune net.onnx -o nowhere/net.strop", 1, "does not exist"),
+        ("tune net.onnx -o net.onnx", 2, "would overwrite"),
+        ("tune net.onnx -o new.db --records new.db", 2, "would overwrite"),
+        ("tune net.onnx --cc no-such-compiler", 1, "no-such-compiler"),
+        ("tune net.onnx --device ssh://pi", 2, "'local'"),
+        ("compile net.onnx --input-shapes x:[12,40] --input-shapes x:[1,40]", 2, "only one"),
+        ("compile net.onnx --input-shapes x", 2, "NAME:[SIZES]"),
+        ("compile net.onnx --nonsense", 2, "--nonsense"),
+        ("run junk", 1, "not a Strop artifact"),
+        ("run net.strop --inputs junk", 1, "not an .npz file"),
+        ("run net.strop --inputs wrong.npz", 1, "missing input 'x'"),
+        ("bench net.strop --device ssh://pi", 2, "'local'"),
+        ("records list --records missing.db", 1, "no records file"),
+        ("records export -o r.db --records r.db", 2, "would overwrite"),
+        ("records import junk --records r.db", 1, "line 1"),
+    ],
+)
+def test_a_failure_names_its_cause_without_a_traceback(run, command, status, message):
+    text = run(command, status)
+    assert message in text and "Traceback" not in text and "has a fault" not in text
+
+
+def test_debug_shows_the_traceback(run):
+    assert "Traceback" in run("run junk --debug", 1)
+
+
+@pytest.mark.parametrize(
+    ("statement", "unwanted"),
+    [
+        ("from strop.cli import main; main(['--help'])", {"numpy", "onnx", "sqlite3"}),
+        ("strop.load('net.strop').close()", {"onnx", "strop.tuning", "sklearn", "rich"}),
+    ],
+)
+def test_light_uses_import_little(folder, statement, unwanted):
+    script = f"import sys, strop; {statement}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True)
+    assert not unwanted & set(loaded.split())
+
+
+def test_the_package_has_only_its_public_names():
+    assert all(callable(getattr(strop, name)) for name in strop.__all__)
+    assert not hasattr(strop, "Request")

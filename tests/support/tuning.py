@@ -1,0 +1,123 @@
+"""Small models, records and a made-up search space for the tuner's tests."""
+
+import dataclasses
+import itertools
+import math
+import sys
+from types import SimpleNamespace
+
+import onnx
+from support.models import model, weights
+
+from strop.artifact.plan import Call, Ref
+from strop.schedule.model import Loop, Schedule, StageSchedule
+from strop.target.cpu import host_target
+from strop.target.toolchain import Toolchain
+from strop.tuning.records import Outcome, Record, canonical, digest
+from strop.tuning.space import Space
+
+STROP = [sys.executable, "-m", "strop"]
+
+_clock = itertools.count(1)
+
+
+def two_layer_model():
+    return model(
+        "float[12,40] x",
+        "[first] h = MatMul(x, a) r = Relu(h) [second] y = MatMul(r, b)",
+        a=weights(40, 48),
+        b=weights(48, 24),
+    )
+
+
+def saved(proto, folder):
+    onnx.save(proto, folder / "net.onnx")
+    return folder / "net.onnx"
+
+
+def record(schedule="default", ratio=1.0, outcome=Outcome.OK, anchor="default", **fields):
+    """Each one is newer than the last."""
+    ratio = None if outcome.failed else ratio
+    defaults = {"task": "t", "device": "cpu", "threads": 1, "generator": 1}
+    return Record(
+        schedule=canonical(schedule),
+        outcome=outcome,
+        anchor=digest(canonical(anchor)),
+        seconds=ratio and ratio / 1000,
+        ratio=ratio,
+        created=float(next(_clock)),
+        **defaults | fields,
+    )
+
+
+FAULTS = {
+    "crash": "*(volatile int *)8 = 1;",
+    "timeout": 'for (;;) __asm__ volatile("");',
+    "wrong": "*(float *)buffers[0] = 1e6f;",
+}
+
+
+def sabotaged(program, statement):
+    """The program, followed by a call that runs the C statement on its first output."""
+    source = (
+        "int fault(void *const *buffers, void *s, long b, long e, const void *v)"
+        f" {{ {statement} return 0; }}"
+    )
+    code = Toolchain(host_target()).compile(source, ["fault"])
+    start = -(-len(program.code) // 4096) * 4096
+    calls = (*program.plan.calls, Call(start + code.entries["fault"], 1, (Ref("output"),)))
+    plan = dataclasses.replace(program.plan, calls=calls)
+    return dataclasses.replace(
+        program, plan=plan, code=program.code.ljust(start, b"\0") + code.blob
+    )
+
+
+QUESTIONS = {
+    "tile": (4, 6, 8, 2, 12, 3),
+    "chunk": (64, 32, 128, 16, 256),
+    "unroll": (1, 2, 4),
+    "order": (0, 1, 2),
+    "prefetch": (False, True),
+}
+
+
+def toy_task(key, size=5.0, flops=1e8, count=1):
+    return SimpleNamespace(
+        key=key, family="toy", size_vector=(size,), flops=flops, bytes=0, count=count
+    )
+
+
+def toy_space(task=None):
+    def draw(choose):
+        algorithm = choose("algorithm", ("direct", "clever", "hopeless"))
+        loops = [Loop(name, int(choose(name, options))) for name, options in QUESTIONS.items()]
+        return Schedule(algorithm, (StageSchedule("out", loops=tuple(loops)),))
+
+    return Space(draw, lambda s: [len(s.algorithm), *(loop.tile for loop in s.stages[0].loops)])
+
+
+def toy_ratio(candidate):
+    """The best lies far down the analytic order, in an algorithm that starts behind."""
+    answers = candidate.answers
+    penalty = 0.1 * abs(math.log2(answers["tile"] / 12)) + 0.04 * abs(
+        math.log2(answers["chunk"] / 16)
+    )
+    penalty += 0.05 * (answers["unroll"] - 1) + 0.06 * answers["order"] - 0.05 * answers["prefetch"]
+    penalty -= 0.1 * math.log2(3) + 0.08
+    if answers["algorithm"] == "clever":
+        penalty += 0.03 - 0.25 * answers["prefetch"]
+    return math.exp(penalty + (answers["algorithm"] == "hopeless"))
+
+
+def toy_record(task, candidate, ratio):
+    return record(
+        candidate.schedule.to_json(),
+        ratio,
+        anchor=toy_space().default.schedule.to_json(),
+        task=task.key,
+        family=task.family,
+        sizes=list(task.size_vector),
+        answers=dict(candidate.answers),
+        changed=list(candidate.changes),
+        features=list(candidate.features),
+    )

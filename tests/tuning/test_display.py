@@ -1,0 +1,34 @@
+import time
+from collections import Counter
+
+from rich.console import Console
+from support.processes import eventually
+
+from strop.tuning import display
+from strop.tuning.progress import Progress, TaskProgress
+
+
+def midway():
+    tasks = [TaskProgress(f"conv {n}", 2, 1e8, 0.002 * n, 0.001 * n) for n in range(1, 41)]
+    failures = Counter(crash=2, wrong=1)
+    return Progress(time.monotonic() - 30, 120, None, "searching", 9, failures, tasks, tasks[0])
+
+
+def test_the_dashboard_fits_the_screen_and_shows_the_current_task():
+    console = Console(width=100, height=20)
+    with console.capture() as captured:
+        console.print(display.dashboard(midway(), 20))
+    lines = [" ".join(line.split()) for line in captured.get().splitlines()]
+    assert len(lines) < 20
+    assert lines[0].startswith("[0:3") and "searching, 1:" in lines[0]
+    assert "> conv 1 2 1.00 ms 100 2.00x 0" in lines
+    assert lines[-1] == "9 trials; failures: 2 crash, 1 wrong; model about 1.64 s (untuned 3.28 s)"
+
+
+def test_without_a_terminal_lines_keep_coming_while_nothing_changes(monkeypatch):
+    lines = []
+    monkeypatch.setattr(display, "notice", lines.append)
+    monkeypatch.setattr(display, "_PLAIN_INTERVAL", 0.01)
+    with display.showing(midway()):
+        eventually(lambda: len(lines) >= 3)
+    assert all("searching" in line and "2 crash" in line for line in lines)
