@@ -6,14 +6,12 @@ Needs torch and transformers. All weights are seeded and random. Each model NAME
 NAME.npz beside it: one sample input, which also fixes its shapes.
 """
 
-import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers as hf
-from make_models import IMAGE, FirstOutput, export, settled
+from make_models import IMAGE, FirstOutput, export, export_chosen, settled
 from torch import nn
 
 
@@ -177,14 +175,5 @@ def longbert(path: Path) -> None:
     np.savez(path.with_suffix(".npz"), input_ids=ids.numpy())
 
 
-MODELS: dict[str, Callable[[Path], None]] = {
-    make.__name__: make for make in (convnext, efficientnet, inception, resnext, unet, longbert)
-}
-
 if __name__ == "__main__":
-    out = Path(sys.argv[1])
-    out.mkdir(parents=True, exist_ok=True)
-    for name in sys.argv[2:] or MODELS:
-        torch.manual_seed(0)
-        MODELS[name](out / f"{name}.onnx")
-        print(out / f"{name}.onnx")
+    export_chosen(convnext, efficientnet, inception, resnext, unet, longbert)
