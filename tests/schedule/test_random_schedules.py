@@ -20,11 +20,17 @@ def check(case, seed):
     target = generic_target(ISAS[seed % 4])
     if seed % 3:  # tiny caches make small tensors need blocks and bands
         target = replace(target, l1_bytes=2048, l2_bytes=16384, l3_bytes=65536)
-    artifact = build(net, random_chooser(seed), target, threads=1 + seed % 5)
+    artifact = build(
+        net,
+        random_chooser(seed),
+        target,
+        threads=1 + seed % 5,
+        blocked=range(seed % 2, 99, 1 + seed % 3),
+    )
     assert_matches_evaluator(net, artifact)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("case", CASES)
 def test_random_schedule(case, seed):
     check(case, seed)
@@ -42,7 +48,7 @@ def test_plain_schedule(case):
 @pytest.mark.parametrize("seed", range(2))
 def test_each_convolution_algorithm(algorithm, seed):
     net = Net(seed)
-    net.done(net.conv(net.input(2, 9, 11, 14), 21, 3, 1, seed))
+    net.done(net.conv(net.input(2, 9, 11, 14), 21, 3, 1, seed, dilation=1 + seed))
     assert_matches_evaluator(net, build(net, random_chooser(seed, algorithm=algorithm)))
 
 

@@ -1,11 +1,10 @@
 """Random small graphs of each family, on awkward sizes. Each takes a Net and a random.Random."""
 
 import numpy as np
-
 from support.graphs import window
 
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 23)
-CHANNELS = (1, 3, 8, 11, 16, 24, 37, 48)
+CHANNELS = (1, 3, 8, 11, 16, 32, 37, 48)
 
 
 def _image(net, rng, least=1, channels=CHANNELS):

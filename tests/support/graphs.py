@@ -1,5 +1,7 @@
 """Small graphs, and a way to run them compiled under any schedule with guard zones around."""
 
+import ctypes
+import mmap
 import random
 
 import numpy as np
@@ -63,14 +65,25 @@ def random_chooser(seed, **fixed):
     return lambda name, options: fixed[name] if name in fixed else rng.choice(options)
 
 
-def build(net, choose=None, target=None, threads=2, cc=None):
+def build(net, choose=None, target=None, threads=2, cc=None, blocked=()):
     """`target` shapes the schedules and the vectors. The code is always for this processor."""
     target = target or host_target()
-    parts = partition(net.graph)
+    parts = partition(net.graph, blocked)
     schedules = {t.key: draw(t, target, threads, choose) for t in parts.tasks} if choose else {}
     builder = Builder(host_target(), threads, cc)
     builder.target = target
     return builder.model(parts, schedules)
+
+
+def at_page_end(array):
+    """A copy that is followed by memory which cannot be read."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    fence = ctypes.c_void_p(pages.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(fence, mmap.PAGESIZE, 0) == 0
+    placed = pages[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    placed[...] = array
+    return placed
 
 
 def run_guarded(artifact, inputs, threads=2):
@@ -83,7 +96,9 @@ def run_guarded(artifact, inputs, threads=2):
                 info.name: zone[GUARD:-GUARD].view(info.dtype).reshape(info.shape)
                 for info, zone in zip(plan.outputs, zones, strict=True)
             }
-            runner.run([inputs[info.name] for info in plan.inputs], list(outputs.values()))
+            runner.run(
+                [at_page_end(inputs[info.name]) for info in plan.inputs], list(outputs.values())
+            )
     for zone in zones:
         assert (zone[:GUARD] == 0xFF).all() and (zone[-GUARD:] == 0xFF).all()
     return outputs

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 from strop.artifact.file import Artifact
 from strop.artifact.plan import Plan, Program, Ref, TensorInfo
@@ -16,8 +15,10 @@ from strop.schedule.model import Schedule
 from strop.schedule.spaces import default_schedule
 from strop.target.cpu import Target
 from strop.target.toolchain import Toolchain
+from strop.waiting import worker_pool
 
 RECENT_UNITS = 1024
+MOST_COMPILERS = 8  # lowering holds the interpreter lock, and cannot feed more
 
 
 class Builder:
@@ -66,12 +67,9 @@ class Builder:
             task: schedules.get(task.key) or default_schedule(task, self.target, self.threads)
             for task in partition.tasks
         }
-        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-        try:
+        with worker_pool(min(os.cpu_count() or 1, MOST_COMPILERS)) as pool:
             built = pool.map(lambda task: self._unit(task, chosen[task], cache=True), chosen)
             units = dict(zip(chosen, built, strict=True))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
         about = {
             "sources": {task.key: unit.source.text for task, unit in units.items()},
             "schedules": {task.key: schedule.to_json() for task, schedule in chosen.items()},

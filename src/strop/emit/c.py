@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from strop.emit.printer import Printer
-from strop.schedule.loops import Function, Let, Prefetch, Read, Variable, Write
+from strop.schedule.loops import Function, Let, Prefetch, Read, Variable, Write, buffer_name
 
 _SCALARS = {"float32": "float", "int32": "int32", "int64": "int64", "bool": "int32"}
 _INFIX = {
@@ -58,7 +58,8 @@ class CPrinter(Printer):
         parameters = "void *const *buffers, void *scratch, int64 begin, int64 end"
         with self.block(f"int32 {name}({parameters}, const void *services)"):
             for number, tensor in enumerate(function.buffers):
-                self.line(f"{self.element_of(tensor.dtype)} *{tensor.name} = buffers[{number}];")
+                element = self.element_of(tensor.dtype)
+                self.line(f"{element} *{buffer_name(tensor)} = buffers[{number}];")
             for slot, (dtype, offset) in function.scratch.items():
                 element = self.element_of(dtype)
                 self.line(f"{element} *{slot} = ({element} *)((char *)scratch + {offset});")

@@ -1,14 +1,17 @@
 """Chooses the order in memory of each kernel's output, so that its vectors are contiguous."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 
 from strop.graph.ops import OPERATORS
 from strop.graph.region import Region
 from strop.kernel.expr import Load
 from strop.kernel.index import ZERO, Axis, as_index
 from strop.kernel.kernel import stages_behind
-from strop.kernel.layout import Layout
+from strop.kernel.layout import Layout, in_order
 from strop.kernel.stage import Tensor
+
+CHANNEL_BLOCK = 16
 
 
 def _average_stride(read: Load, layout: Layout, axis: Axis) -> float:
@@ -51,3 +54,15 @@ def preferred_order(region: Region, operand_layouts: Sequence[Layout]) -> list[i
         return max((rank.get(axis, -1) for axis in position[dim].axes), default=-1)
 
     return sorted(range(len(output.shape)), key=innermost_axis)
+
+
+def can_block(order: Sequence[int], shape: Sequence[int]) -> bool:
+    """Whether this is an image with its channels last, and several whole blocks of them."""
+    if len(shape) < 3 or order[-1] != 1 or prod(shape[2:]) == 1:
+        return False
+    return shape[1] % CHANNEL_BLOCK == 0 and shape[1] > CHANNEL_BLOCK
+
+
+def channel_blocks(shape: Sequence[int]) -> Layout:
+    """A plane for each cache line of channels."""
+    return Layout(((0, 1), (1, CHANNEL_BLOCK), *in_order([*range(2, len(shape)), 1])), tuple(shape))

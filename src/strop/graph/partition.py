@@ -1,10 +1,11 @@
 """Divides a graph into steps, and gives each value a place and a layout."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import prod
 
 from strop.graph.fuse import form_regions
-from strop.graph.layouts import preferred_order
+from strop.graph.layouts import can_block, channel_blocks, preferred_order
 from strop.graph.model import Graph, Node, Value, make_node
 from strop.graph.region import Region, describe_region
 from strop.graph.task import Task
@@ -36,6 +37,7 @@ class Partition:
     steps: list[Step] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
     homes: dict[Value, Home] = field(default_factory=dict)
+    blockable: list[int] = field(default_factory=list)  # steps whose output could be in blocks
 
     @property
     def weight_bytes(self) -> int:
@@ -82,7 +84,9 @@ def _windows(graph: Graph) -> dict[Value, tuple[Value, tuple[int, ...]]]:
     return windows
 
 
-def partition(graph: Graph) -> Partition:
+def partition(graph: Graph, blocked: Collection[int] = ()) -> Partition:
+    """The steps numbered in `blocked` write channels in blocks, if they can. Nothing else about
+    the steps depends on it."""
     graph = _with_copies(graph)
     result = Partition(graph)
     windows = _windows(graph)
@@ -109,8 +113,12 @@ def partition(graph: Graph) -> Partition:
         layouts = tuple(home(value).layout for value in operands)
         owner = windows[output][0] if output in windows else output
         if owner not in buffers:
-            order = in_order(preferred_order(region, layouts))
-            buffers[owner] = Layout.staggered(order, owner.shape)
+            order = preferred_order(region, layouts)
+            buffers[owner] = Layout.staggered(in_order(order), owner.shape)
+            if owner is output and can_block(order, owner.shape):
+                result.blockable.append(len(result.steps))
+                if len(result.steps) in blocked:
+                    buffers[owner] = channel_blocks(owner.shape)
         identity = region, (*layouts, home(output).layout)
         if identity not in tasks:
             tasks[identity] = Task(*identity)

@@ -121,6 +121,11 @@ Statement = (
 )
 
 
+def buffer_name(tensor: Tensor) -> str:
+    """Variables end in a number, so none of them can hide a buffer."""
+    return f"{tensor.name}_data"
+
+
 @dataclass
 class Function:
     """Computes one whole stage. `body` runs once for each value of `task`."""

@@ -11,7 +11,7 @@ from strop.kernel.kernel import Kernel
 from strop.kernel.layout import Layout
 from strop.kernel.stage import ITEM_BYTES, Stage, Tensor, axes_of
 from strop.schedule.box import Area, Box, Demand, Span, whole_area
-from strop.schedule.loops import Bind, Comment, Function, Lowered
+from strop.schedule.loops import Bind, Comment, Function, Lowered, buffer_name
 from strop.schedule.model import (
     INLINE,
     INSIDE,
@@ -35,11 +35,11 @@ MAX_SCRATCH_BYTES = 1 << 32
 
 def lower(kernel: Kernel, schedule: Schedule, lanes: int) -> Lowered:
     entries = match_stages(kernel, schedule)
-    stored = {t: Storage(t.name, layout) for t, layout in kernel.layouts.items()}
+    stored = {t: Storage(buffer_name(t), layout) for t, layout in kernel.layouts.items()}
     whole = [tensor for tensor, entry in entries.items() if entry.place == WHOLE]
     sizes = {}
     for tensor in whole[:-1]:
-        stored[tensor] = _storage(tensor, entries[tensor], whole_area(kernel, tensor))
+        stored[tensor] = _storage(tensor, entries[tensor], whole_area(kernel, tensor), lanes)
         sizes[tensor] = _bytes(tensor, stored[tensor].layout)
     inlined = frozenset(tensor for tensor, entry in entries.items() if entry.place == INLINE)
     functions = [
@@ -49,15 +49,17 @@ def lower(kernel: Kernel, schedule: Schedule, lanes: int) -> Lowered:
     return Lowered(functions, sizes)
 
 
-def _storage(tensor: Tensor, entry: StageSchedule, area: Area) -> Storage:
-    extents = tuple(span.extent for span in area)
+def _storage(tensor: Tensor, entry: StageSchedule, area: Area, lanes: int) -> Storage:
+    extents = [span.extent for span in area]
+    if entry.storage and extents[inner := entry.storage[-1][0]] > lanes // 2:
+        extents[inner] = -(-extents[inner] // lanes) * lanes  # so that vectors are aligned
     # Packed weights are read in one stream, which gaps would only lengthen.
-    layout = Layout(entry.storage, extents)
+    layout = Layout(entry.storage, tuple(extents))
     if not tensor.constant:
         layout = Layout.staggered(entry.storage, extents, period=128)
     if layout.size > 64 * prod(extents) + 4096:
         raise ScheduleError(f"the storage of {tensor.name} is mostly padding")
-    return Storage(tensor.name, layout, tuple(span.start for span in area), has_slack=True)
+    return Storage(buffer_name(tensor), layout, tuple(span.start for span in area), has_slack=True)
 
 
 def _bytes(tensor: Tensor, layout: Layout) -> int:
@@ -112,8 +114,8 @@ class _FunctionWriter:
             fill = partial(self._fill_borders, tensor, whole_area(self.kernel, tensor))
             self.writer.branch([Inside(as_index(task), 0, 1)], fill)
         self._enter(_Nest(tensor, stage, entry, len(parallel)), box)
-        is_buffer = lambda t: t not in self.entries or self.entries[t].place == WHOLE  # noqa: E731
-        buffers = [used for used in self.context.used if is_buffer(used)]
+        # By now the stages that were placed inside have left `stored`.
+        buffers = [used for used in self.context.used if used in self.context.stored]
         is_prepare = self.kernel.is_prepared(tensor)
         return Function(
             tensor, is_prepare, task, buffers, self.scratch, self.scratch_bytes, self.writer.body
@@ -186,7 +188,7 @@ class _FunctionWriter:
     def _allocate(self, tensor: Tensor, storage: Storage) -> Storage:
         size = _bytes(tensor, storage.layout)
         if self._slots.get(tensor, ("", 0))[1] < size:
-            name = f"{tensor.name}_{self.writer.number()}"
+            name = f"{tensor.name}_part{self.writer.number()}"
             self._slots[tensor] = name, size
             self.scratch[name] = tensor.dtype, self.scratch_bytes
             self.scratch_bytes += size
@@ -207,7 +209,7 @@ class _FunctionWriter:
             step = area[dim].start.stride(counter) or 0
             if not 0 < step < area[dim].extent:
                 return None
-            storage = _storage(tensor, self.entries[tensor], area)
+            storage = _storage(tensor, self.entries[tensor], area, self.context.lanes)
             origin = [span.start for span in area]
             origin[dim] -= counter * step
             storage = self._allocate(tensor, replace(storage, origin=tuple(origin), ring=dim))
@@ -223,7 +225,7 @@ class _FunctionWriter:
             is_later = (counter + (counter.extent - 1)) // counter.extent
             rows[ring.storage.ring] = is_later * ring.kept
         else:
-            storage = _storage(tensor, self.entries[tensor], area)
+            storage = _storage(tensor, self.entries[tensor], area, self.context.lanes)
             self.context.stored[tensor] = self._allocate(tensor, storage)
         strays = self._straying_dims(tensor, area)
         self._compute_rows(tensor, area, dict.fromkeys(strays, ZERO) | rows, strays)

@@ -15,7 +15,7 @@ from strop.schedule.validate import is_reducing
 from strop.schedule.values import Context, Point
 
 LINE_FLOATS = 16
-INTERLEAVED = 4
+INTERLEAVED = 6
 CROWDED = 10  # with this many sums, loads that the compiler hoists push some out of registers
 Key = tuple[int, ...]
 Visit = Callable[[Box, Key, Axis | None], None]

@@ -90,6 +90,8 @@ def _loop_fault(stage: Stage, entry: StageSchedule) -> str | None:
                 return f"{loop} cannot keep partial results in memory"
     if PARALLEL in roles[len(parallel) :] or len(set(parallel)) < len(parallel):
         return "parallel loops must come first, once for each axis"
+    if len(parallel) > start:
+        return "a sum cannot be divided between threads"
     if parallel and entry.place != WHOLE:
         return "only a whole stage can have parallel loops"
     if roles.count(VECTOR) > 1:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
+from strop.graph.layouts import CHANNEL_BLOCK
 from strop.kernel.expr import Load, Op
 from strop.kernel.index import Axis, as_index
 from strop.kernel.layout import Splits, in_order
 from strop.kernel.stage import Stage, Tensor
 from strop.schedule.model import UNROLLED, VECTOR, Loop
-from strop.schedule.spaces.access import contiguous_axis, reached_indices
+from strop.schedule.spaces.access import contiguous_axis, lane_stride, reached_indices
 from strop.schedule.spaces.draft import (
     Draft,
     Site,
@@ -117,6 +118,7 @@ class _Space:
         self.rows = prod(self.extents[name] for name in self.row_names)
         self.columns = self.extents[self.column]
         self.taps = prod(axis.extent for axis in parts.taps)
+        self.run = parts.depth.extent  # how much of the sum the broadcast operand has in even steps
         self.weight_bytes = 4 * self.taps * parts.depth.extent * self.columns
 
     def ask(self, question: str, options: Iterable[T]) -> T:
@@ -174,7 +176,8 @@ class _Space:
         if chunk <= 8 and taps:  # a first layer has too few channels to loop over
             return [*taps, Loop(self.depth, 1, UNROLLED), *tile]
         unroll = 4 if m * n <= 16 else 2
-        return [*taps, Loop(self.depth, unroll), Loop(self.depth, 1, UNROLLED), *tile]
+        runs = [Loop(self.depth, self.run)] * (self.run < chunk)
+        return [*taps, *runs, Loop(self.depth, unroll), Loop(self.depth, 1, UNROLLED), *tile]
 
     def _depth_chunk(self, width: int, m: int) -> int:
         """A chunk of the sum whose panel of weights stays in the first-level cache."""
@@ -183,7 +186,7 @@ class _Space:
         if self.rows <= m or stage.limits or self.tensor.dtype != "float32":
             return depth
         wanted = self.target.l1_bytes * 0.6 / (4 * width * self.taps)
-        even = [even_block(depth, parts, 4) for parts in range(2, 65)]
+        even = [even_block(depth, parts, CHANNEL_BLOCK) for parts in range(2, 65)]
         exact = [chunk for chunk in even if depth % chunk == 0]
         chunks = [c for c in exact or even if c * self.taps >= 96 and c < depth]
         options = nearest_first([depth, *chunks], wanted, 3)
@@ -236,10 +239,11 @@ class _Space:
         if source.stage is None or not source.stage.is_copy or source in draft.entries:
             return False
         draft.inline(source)
-        offsets = reached_indices(draft, left)
-        is_even = all(offset.stride(self.parts.depth) is not None for offset in offsets)
-        if is_even and source.border is None:
-            return False
+        offsets, depth = list(reached_indices(draft, left)), self.parts.depth
+        for run in (depth.extent, CHANNEL_BLOCK) if source.border is None else ():
+            if all(lane_stride(offset, depth, run) is not None for offset in offsets):
+                self.run = run
+                return False
         del draft.entries[source]
         along = contiguous_axis(draft, source)
         if along and source.stage.dims and self.parts.depth.extent < self.target.lanes:
@@ -260,8 +264,9 @@ class _Space:
             if is_dense and not self.ask("pack", options):
                 return
             del draft.entries[source]
+        lanes_last = sorted(loops, key=lambda loop: loop.role == VECTOR)
         enclosing = [Loop(self.column, self.columns)]
-        draft.storage[source] = _splits(right, [*enclosing, *loops])
+        draft.storage[source] = _splits(right, [*enclosing, *lanes_last])
 
 
 def _splits(read: Load, loops: Sequence[Loop]) -> Splits:

@@ -1,0 +1,66 @@
+"""The error bounds of compiled vector functions, against float64."""
+
+import math
+
+import numpy as np
+import pytest
+from support.graphs import Net, build, run_guarded
+
+SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-30, -1e-40, 3e38, -3e38, 88.7, 88.8, -103.9]
+erf = np.vectorize(math.erf)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def compiled(op, values, **attrs):
+    net = Net()
+    net.done(net(op, net.given(values), **attrs))
+    return run_guarded(build(net), net.inputs)["output0"]
+
+
+@pytest.mark.parametrize(
+    ("op", "exact", "relative", "absolute"),
+    [
+        ("exp", np.exp, 3e-7, 2e-45),
+        ("erf", erf, 5e-7, 2e-45),
+        ("tanh", np.tanh, 5e-7, 2e-45),
+        ("sigmoid", sigmoid, 4e-7, 1e-38),
+        ("silu", lambda x: x * sigmoid(x), 4e-7, 1e-36),
+        ("gelu", lambda x: x * (1 + erf(x / math.sqrt(2))) / 2, 4e-7, 1.5e-6),
+        (
+            "gelu_tanh",
+            lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+            4e-7,
+            1e-7,
+        ),
+    ],
+)
+def test_error_bound(op, exact, relative, absolute):
+    small = np.geomspace(1e-12, 1, 5_001)
+    parts = [np.linspace(-110, 110, 100_001), np.linspace(-6, 6, 100_001), small, -small, SPECIAL]
+    x = np.concatenate(parts).astype(np.float32)
+    with np.errstate(all="ignore"):
+        expected = exact(x.astype(np.float64))
+        expected[np.isinf(expected.astype(np.float32))] *= np.inf
+    np.testing.assert_allclose(compiled(op, x), expected, rtol=relative, atol=absolute)
+
+
+def test_relu_keeps_nan():
+    x = np.array([np.nan, -1, 2] * 7, np.float32)
+    np.testing.assert_array_equal(compiled("relu", x), np.maximum(x, 0))
+
+
+def test_softmax_of_masked_huge_and_nan_rows():
+    x = np.zeros((3, 19), np.float32)
+    x[0, 1:], x[1, 4], x[2, 17] = -np.inf, 3e38, np.nan
+    expected = np.zeros_like(x)
+    expected[0, 0], expected[1, 4], expected[2] = 1, 1, np.nan
+    np.testing.assert_array_equal(compiled("softmax", x, axis=1), expected)
+
+
+def test_layer_norm_survives_a_large_mean():
+    x = (10_000 + np.arange(32, dtype=np.float32) % 4)[None]
+    expected = (x - 10_001.5) / np.sqrt(1.25)
+    np.testing.assert_allclose(compiled("layer_norm", x, axis=1, epsilon=0.0), expected, rtol=1e-6)
