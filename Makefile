@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 EXAMPLE := examples/work
 
+# Recent versions of ONNX Runtime report their use to Microsoft unless told not to.
+export ORT_DISABLE_TELEMETRY := 1
+
 # `make benchmark MODELS=DIR` takes the models from there, and exports none.
 EXPORTED := benchmarks/work/models
 EXPORTER := benchmarks/work/venv

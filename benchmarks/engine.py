@@ -45,7 +45,6 @@ class Strop:
 
 class OnnxRuntime:
     def __init__(self) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime
 
         onnxruntime.disable_telemetry_events()

@@ -81,6 +81,7 @@ def set_up(work: Path) -> None:
     """Keep clear of the user's caches, and get Strop's one-time builds out of every timing."""
     work.mkdir(parents=True, exist_ok=True)
     os.environ["STROP_HOME"] = str(work.resolve() / "home")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for the engine, and for the tuner's own check
     subprocess.run([sys.executable, "-c", _SET_UP], check=True, timeout=PATIENCE)
 
 
