@@ -17,13 +17,13 @@ X = {"x": weights(12, 40)}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Holds a model, its inputs, and the artifact and records of a short tuning run."""
+    """Holds a model, its inputs, and the artifact and records of one batch of trials."""
     folder = tmp_path_factory.mktemp("commands")
     saved(two_layer_model(), folder)
     np.savez(folder / "in.npz", **X)
     np.savez(folder / "wrong.npz", z=X["x"])
     (folder / "junk").write_text("neither a model nor records\n" * 9)
-    command = "tune net.onnx --trials 6 --threads 1 --records r.db --flush-cache --repeat 1 --json"
+    command = "tune net.onnx --trials 3 --threads 1 --records r.db --flush-cache --repeat 1 --json"
     done = subprocess.run([*STROP, *command.split()], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (folder / "summary.json").write_text(done.stdout)
@@ -44,7 +44,7 @@ def run(folder, monkeypatch, capsys):
 
 def test_tune_reports_one_json_document(folder):
     summary = json.loads((folder / "summary.json").read_text())
-    assert (summary["output"], summary["trials"], summary["ended_by"]) == ("net.strop", 6, "trials")
+    assert (summary["output"], summary["trials"], summary["ended_by"]) == ("net.strop", 3, "trials")
     assert summary["tuned_ms"] <= summary["untuned_ms"] and summary["largest_error"] < 1e-5
 
 
@@ -54,9 +54,9 @@ def test_run_writes_onnxruntimes_answers(run):
 
 
 def test_compile_says_which_records_it_used(run):
-    assert "2 of 2 kernels used" in run("compile net.onnx -o c.strop --records r.db --threads 1")
+    assert "1 of 2 kernels used" in run("compile net.onnx -o c.strop --records r.db --threads 1")
     summary = run("compile net.onnx -o c.strop --records r.db --threads 3 --verify --json")
-    assert summary["defaults"] == {"records are for --threads 1, not 3": 2}
+    assert summary["defaults"] == {"records are for --threads 1, not 3": 1, "no records": 1}
     assert summary["largest_error"] < 1e-5
 
 
@@ -64,7 +64,7 @@ def test_tasks_lists_shares_layers_and_records(run):
     tasks = run("tasks net.onnx --records r.db --threads 1 --json")["tasks"]
     assert [task["layers"][0] for task in tasks] == ["first", "second"]
     assert sum(task["share"] for task in tasks) == pytest.approx(1)
-    assert sum(task["trials"] for task in tasks) == 6 and all(t["has_record"] for t in tasks)
+    assert {(task["trials"], task["has_record"]) for task in tasks} == {(3, True), (0, False)}
     assert run("tasks net.onnx --records none.db").count("no records") == 2
 
 

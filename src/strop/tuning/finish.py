@@ -15,7 +15,7 @@ from strop.schedule.model import ScheduleError
 from strop.tuning.job import Job
 from strop.tuning.progress import Progress
 from strop.tuning.referee import BASELINE, Errors, Referee
-from strop.tuning.rival import RivalError
+from strop.tuning.rival import Rival, RivalError
 from strop.tuning.search import Search
 from strop.tuning.stand import MOST_ROUNDS, TURN_SECONDS, rotated, rounds
 from strop.tuning.standings import undisturbed
@@ -24,6 +24,8 @@ from strop.tuning.task_search import TaskSearch, Trial
 MOST_FINALISTS = 3
 _MEMORY_BYTES = 1 << 30  # for the finalists' weights, together
 _BUILD_SHARE, _PROFILE_SHARE, _RACE_SHARE = 0.08, 0.06, 0.025  # of the budget
+_DECIDING_SECONDS = 1.5  # the shortest race that may discard the tuning, however small the budget
+_SLOW_SECONDS = 0.2
 _CLOSE = 0.08  # how far behind the best, in log time, a finalist may be
 _TUNED, _RIVAL = "tuned", "onnxruntime"
 
@@ -146,37 +148,43 @@ class Finish:
         return None
 
     def _race(self, lineup: Lineup, artifact: Artifact, errors: Errors) -> Verdict:
+        """Times are taken as ratios to the untuned model within a round, which cancels drift."""
         self._referee.restore()
-        samples: dict[str, list[float]] = {BASELINE: []}
-        if lineup:
-            samples[_TUNED] = []
-        if self._referee.rival:
-            samples[_RIVAL] = []
-        medians = self._take_turns(samples)
-        if medians.get(_TUNED, 0) > medians[BASELINE]:
+        names = [BASELINE, _TUNED] if lineup else [BASELINE]
+        laps = self._laps(names, self._referee.rival)
+        if (_ratio(laps, _TUNED) or 1) > 1:
             # The evidence so far said otherwise, so a short race is not enough to discard it.
-            medians |= self._take_turns({name: samples[name] for name in (BASELINE, _TUNED)})
-        untuned, tuned = medians[BASELINE], medians.get(_TUNED, medians[BASELINE])
-        if tuned > untuned:
+            laps += self._laps(names, None)
+        ratio = _ratio(laps, _TUNED) or 1
+        if ratio > 1:
             _log.warning("the tuned schedules were no faster in the whole model, so none is used")
             artifact, errors = self._referee.baseline, self._referee.baseline_errors()
-            lineup, tuned = {}, untuned
-        return Verdict(artifact, lineup, errors, untuned, tuned, medians.get(_RIVAL))
+            lineup, ratio = {}, 1
+        untuned = statistics.median(lap[BASELINE] for lap in laps)
+        theirs = _ratio(laps, _RIVAL)
+        return Verdict(
+            artifact, lineup, errors, untuned, untuned * ratio, theirs and untuned * theirs
+        )
 
-    def _take_turns(self, samples: dict[str, list[float]]) -> dict[str, float]:
-        """Add to the samples, and return their medians."""
-        rival = self._referee.rival
-        for done in rounds(self._allowed.race_seconds):
-            for name in rotated(list(samples), done):
-                if name != _RIVAL or rival is None:
-                    samples[name].append(self._stand.turn(name))
-                    continue
+    def _laps(self, names: Sequence[str], rival: Rival | None) -> list[dict[str, float]]:
+        laps = []
+        seconds = max(self._allowed.race_seconds, _DECIDING_SECONDS if _TUNED in names else 0)
+        for done in rounds(seconds, most=MOST_ROUNDS):
+            laps.append({name: self._stand.turn(name) for name in rotated(names, done)})
+            # Nothing is decided by ONNX Runtime's time, so it gets fewer turns, and for a slow
+            # model none once the budget is spent.
+            if rival and done % 3 == 0 and (seconds or laps[0][BASELINE] < _SLOW_SECONDS):
                 try:
-                    samples[name].append(statistics.fmean(rival.time(TURN_SECONDS)))
+                    laps[-1][_RIVAL] = statistics.fmean(rival.time(TURN_SECONDS))
                 except RivalError as error:
-                    _log.warning("%s, so its latency is not reported", error.summary)
-                    del samples[name]
-        return {name: statistics.median(seconds) for name, seconds in samples.items()}
+                    _log.warning("%s", error.summary)
+                    rival = None
+        return laps
+
+
+def _ratio(laps: Sequence[Mapping[str, float]], name: str) -> float | None:
+    ratios = [lap[name] / lap[BASELINE] for lap in laps if name in lap]
+    return statistics.median(ratios) if ratios else None
 
 
 def build(job: Job, lineup: Lineup) -> Artifact:

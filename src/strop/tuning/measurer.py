@@ -28,7 +28,8 @@ from strop.waiting import worker_pool
 KERNEL_TOLERANCE = 3e-5  # of the reference's largest magnitude
 
 _TRIAL_SECONDS = 0.02  # of timing for each candidate, where its kernel is quick enough
-_SAMPLE_MS = 1.0
+_SAMPLE_MS = 0.3
+_MOST_SAMPLES = 16
 _HOPELESS = 2.0  # a first run this many times slower than the best is not worth timing
 _KEPT_PROGRAMS = 16  # for each task, so that timing a leader again needs no build
 _RESIDENT_BYTES = 512 << 20  # of tasks' operands left on the device between batches
@@ -201,7 +202,9 @@ class Measurer:
         if least_ms is None:
             least_ms = 0.0 if sampling.number else _SAMPLE_MS
         sample_seconds = max(number * anchor.seconds, least_ms / 1000)
-        repeat = sampling.repeat or min(max(round(_TRIAL_SECONDS / sample_seconds), 3), 24)
+        repeat = sampling.repeat or min(
+            max(round(_TRIAL_SECONDS / sample_seconds), 3), _MOST_SAMPLES
+        )
         flush_seconds = 0.05 * number * sampling.flush_cache
         expected = len(names) * (repeat + 1) * (sample_seconds + flush_seconds)
         limit = len(names) * self._patience(anchor) + 10 * expected

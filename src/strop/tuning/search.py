@@ -54,7 +54,7 @@ class Search:
         self.model = CostModel(seed)
         self._ranking = ranking
         self._early_stopping = early_stopping or math.inf
-        self._winners: defaultdict[str, dict[str, _Winner]] = defaultdict(dict)
+        self._other_models: defaultdict[str, list[_Winner]] = defaultdict(list)  # by family
         self._closed: set[str] = set()
         self._proposed = dict.fromkeys(self.of, 0)
 
@@ -81,9 +81,6 @@ class Search:
         trial = search.observe(candidate, None if ratio is None else math.log(ratio))
         target = trial.estimate if trial.log_ratios else _FAILED
         self.model.learn((task.key, candidate.schedule), Sample(search.row(candidate), target))
-        self._winners[task.family][task.key] = _Winner(
-            task.size_vector, search.best.candidate.changes
-        )
 
     def close(self, task: Task) -> None:
         self._closed.add(task.key)
@@ -132,12 +129,16 @@ class Search:
                     row = describe(record.features, defaults[record.anchor], record.answers)
                     self.model.learn((key, record.schedule), Sample(row, math.log(record.ratio)))
             if (best := favourite(group)) and (winner := recorded_candidate(best)):
-                self._winners[best.family][key] = _Winner(best.sizes, winner.changes)
+                self._other_models[best.family].append(_Winner(best.sizes, winner.changes))
 
     def _hints(self, task: Task) -> list[Answers]:
-        others = [w for key, w in self._winners[task.family].items() if key != task.key and w.hint]
-        others.sort(key=lambda winner: _distance(winner.sizes, task.size_vector))
-        return [winner.hint for winner in others[:_HINTS]]
+        winners = self._other_models[task.family] + [
+            _Winner(other.size_vector, self.of[other.key].best.candidate.changes)
+            for other in self.tasks
+            if other.family == task.family and other is not task
+        ]
+        winners.sort(key=lambda winner: _distance(winner.sizes, task.size_vector))
+        return [winner.hint for winner in winners if winner.hint][:_HINTS]
 
 
 def recorded_candidate(record: Record) -> Candidate | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 from strop.graph.task import Task
 from strop.schedule.features import features
@@ -46,7 +47,8 @@ class Space:
     ) -> None:
         self._draw = draw
         self._features = features
-        self._drawn: dict[Schedule, Candidate] = {}
+        # Weak, because a long search draws far more candidates than it keeps.
+        self._drawn: WeakValueDictionary[Schedule, Candidate] = WeakValueDictionary()
         self.default = self._replay({})
         self.anchor = digest(canonical(self.default.schedule.to_json()))
 
@@ -68,11 +70,12 @@ class Space:
             return answers[name]
 
         schedule = self._draw(choose)
-        if schedule not in self._drawn:
-            changes = {name: got for name, got in answers.items() if got != options[name][0]}
-            values = [float(value) for value in self._features(schedule)]
-            self._drawn[schedule] = Candidate(schedule, answers, changes, values, options)
-        return self._drawn[schedule]
+        if known := self._drawn.get(schedule):
+            return known
+        changes = {name: got for name, got in answers.items() if got != options[name][0]}
+        values = [float(value) for value in self._features(schedule)]
+        self._drawn[schedule] = candidate = Candidate(schedule, answers, changes, values, options)
+        return candidate
 
 
 def task_space(task: Task, target: Target, threads: int) -> Space:

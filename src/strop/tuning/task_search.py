@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -16,6 +17,7 @@ _GAIN = 0.01  # a smaller step in log time is not progress
 _NEW_NEIGHBOURS = 20  # drawn for each proposal: drawing costs time that trials could have
 _NEW_MUTANTS = 8
 _POOL_SIZE = 160
+_RIVAL_TRIALS = 24
 _REACH = 0.25  # the most log time by which tuning is hoped to make up for an algorithm
 _STEP_COST = 0.01  # the log time that one step down the analytic order is expected to cost
 
@@ -68,7 +70,7 @@ class TaskSearch:
         self.exhausted = False
         self.incumbent: Schedule | None = None
         self._rng = rng
-        self._within = within
+        self._within = None if within is None else dict.fromkeys(within)
         self._suggested = [space.default]
         self._origin = Trial(space.default, [0.0], is_default=True)
         self._gains: list[float] = []  # the best score after each trial
@@ -205,12 +207,14 @@ class TaskSearch:
     def _rival(self) -> Trial | None:
         """The best trial of another algorithm, while tuning might still close its gap."""
         best, *others = self.leaders()
+        tried = Counter(trial.candidate.algorithm for trial in self.trials.values())
         for trial in others:
-            algorithm = trial.candidate.algorithm
-            if algorithm != best.candidate.algorithm:
-                tried = sum(t.candidate.algorithm == algorithm for t in self.trials.values())
-                if trial.estimate - best.estimate < _REACH / (1 + tried / 3) and tried < 24:
-                    return trial
+            count = tried[trial.candidate.algorithm]
+            alive = count < _RIVAL_TRIALS and trial.estimate - best.estimate < _REACH / (
+                1 + count / 3
+            )
+            if alive and trial.candidate.algorithm != best.candidate.algorithm:
+                return trial
         return None
 
     def _refill(self, ranking: Ranking) -> None:
