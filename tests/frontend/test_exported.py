@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from support.models import checked_graph, operators, weights
+from support.models import assert_close, checked_graph, operators, reference_outputs, weights
+
+import strop
 
 ENCODER = {"attention": 1, "layer_norm": 3, "gelu": 1, "softmax": 0, "reduce": 0}
 EXPECTED = {
@@ -38,3 +40,11 @@ def test_gives_the_same_answers_from_the_expected_primitives(name, exporter):
     proto = onnx.load(Path(__file__).parent / "exported" / f"{name}.{exporter}.onnx")
     counts = operators(checked_graph(proto, **{x.name: sample(x) for x in proto.graph.input}))
     assert {op: counts[op] for op in EXPECTED[name]} == EXPECTED[name]
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_gives_the_same_answers_when_compiled(name):
+    proto = onnx.load(Path(__file__).parent / "exported" / f"{name}.dynamo.onnx")
+    inputs = {x.name: sample(x) for x in proto.graph.input}
+    with strop.compile(proto, inputs=inputs) as model:
+        assert_close(model.run(inputs), reference_outputs(proto, inputs))

@@ -139,9 +139,9 @@ def _prepare(
     """Runs the unit's prepare functions, from the model's constants into `packed`."""
     needed = unit.buffers(True)
     given = {
-        tensor: np.require(value.data, requirements="CA")
+        tensor: np.require(value.data, requirements=["C", "A"])
         for tensor, value in zip(unit.source.kernel.operands, step.operands, strict=True)
-        if tensor in needed
+        if tensor in needed and value.data is not None
     }
     refs = {tensor: Ref("input", number) for number, tensor in enumerate(given)}
     refs |= {tensor: Ref("output", number) for number, tensor in enumerate(packed)}
