@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from strop.graph.partition import Partition, partition
 from strop.tuning.accuracy import Arrays
 from strop.tuning.arrays import read_arrays
 from strop.tuning.connection import Connection
+from strop.tuning.layouts import with_recorded_layouts
 from strop.tuning.records import Records, Setting
 from strop.tuning.rival import ModelSource
 
@@ -59,7 +60,8 @@ def open_job(request: Request, *, recording: bool = False) -> Iterator[Job]:
         Connection(request.device, request.threads) as connection,
     ):
         builder = Builder(connection.target, connection.threads, request.cc)
-        yield Job(request.model, inputs, partition(graph), builder, records, connection)
+        job = Job(request.model, inputs, partition(graph), builder, records, connection)
+        yield replace(job, partition=with_recorded_layouts(job.partition, records, job.setting))
 
 
 def _one_shape_set(given: Shapes | Sequence[Shapes] | None) -> Mapping[str, Sequence[int]] | None:

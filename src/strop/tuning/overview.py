@@ -47,5 +47,6 @@ def _groups(records: Records) -> Iterator[list[Record]]:
     for task_records in records.by_task():
         by_setting = defaultdict(list)
         for record in task_records:
-            by_setting[record.setting].append(record)
+            if record.outcome != Outcome.LAYOUTS:
+                by_setting[record.setting].append(record)
         yield from by_setting.values()

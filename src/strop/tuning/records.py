@@ -27,6 +27,7 @@ _LOCK_PATIENCE = 20.0
 class Outcome(StrEnum):
     OK = "ok"
     CHOSEN = "chosen"  # no measurement: the verdict of a finished run
+    LAYOUTS = "layouts"  # no task's: the layouts that a run chose for a whole model
     INVALID = "invalid"
     BUILD = "build"
     CRASH = "crash"
@@ -35,7 +36,7 @@ class Outcome(StrEnum):
 
     @property
     def failed(self) -> bool:
-        return self not in (Outcome.OK, Outcome.CHOSEN)
+        return self not in (Outcome.OK, Outcome.CHOSEN, Outcome.LAYOUTS)
 
     @property
     def condemns(self) -> bool:

@@ -69,6 +69,12 @@ class Referee:
                 remedy="give real data with --inputs; `strop compile` builds without this check",
             )
 
+    def adopt(self, baseline: Artifact) -> None:
+        """Replace the baseline with a build that has been admitted."""
+        self.baseline = baseline
+        self.stand.load(BASELINE, baseline)
+        self._outputs = self.stand.run(BASELINE, self._inputs)
+
     def restore(self) -> None:
         """Put the baseline back on the stand, if it was freed or a crash has emptied the device."""
         if not self._job.connection.device.holds(BASELINE):

@@ -24,6 +24,7 @@ from strop.tuning.finish import (
     lineups_of,
 )
 from strop.tuning.job import Job, Request, open_job
+from strop.tuning.layout_contest import choose_layouts
 from strop.tuning.measurer import Measurement
 from strop.tuning.options import Options
 from strop.tuning.probes import check_chain
@@ -39,6 +40,7 @@ from strop.tuning.trials import TrialLoop
 _LESSONS = 3000  # records of other models that the cost model starts from
 _TRIAL_SECONDS = 0.2  # for sizing the finish when there is no budget
 _GLANCE_SECONDS = 0.2
+_LAYOUT_SHARE, _LEAST_LAYOUT_SECONDS = 0.125, 5.0
 
 _log = logging.getLogger("strop")
 
@@ -59,6 +61,7 @@ def tune(request: Request, options: Options, progress: Progress) -> Artifact:
 
         progress.phase = "checking the untuned model"
         _consult_onnxruntime(referee, stack, options, progress)
+        job = _with_best_layouts(job, referee, options, progress)
         search = _start_search(job, options)
         try:
             allowed = _plan_finish(job, search, referee, options, progress, load_seconds)
@@ -92,6 +95,19 @@ def _consult_onnxruntime(
     except RivalError as error:
         cause = ": ".join([error.summary, *error.details[:1]])
         _log.warning("%s; checking against the untuned build only", cause)
+
+
+def _nominal_budget(options: Options) -> float:
+    return options.budget or _TRIAL_SECONDS * (options.trials or 0) + 10
+
+
+def _with_best_layouts(job: Job, referee: Referee, options: Options, progress: Progress) -> Job:
+    """The contest takes up to two more builds, which only a budget of many builds can spare."""
+    seconds = _LAYOUT_SHARE * _nominal_budget(options)
+    if seconds < max(progress.elapsed, _LEAST_LAYOUT_SECONDS):
+        return job
+    progress.phase = "choosing layouts"
+    return job.connection.persistently(lambda: choose_layouts(job, referee, seconds))
 
 
 def _start_search(job: Job, options: Options) -> Search:
@@ -135,7 +151,7 @@ def _plan_finish(
     if progress.elapsed > (options.budget or math.inf):
         return Allowance(finalists=0, build_seconds=0, profile_seconds=0, race_seconds=0)
     search.seconds |= job.connection.persistently(lambda: _task_seconds(referee))
-    budget = options.budget or _TRIAL_SECONDS * (options.trials or 0) + 10
+    budget = _nominal_budget(options)
     build_seconds = load_seconds + _rehearse(job, search, progress.started + budget / 3)
     latency = sum(search.seconds.values())
     allowed = allowance(budget, build_seconds, latency, job.partition.weight_bytes)

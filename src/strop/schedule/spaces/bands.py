@@ -54,7 +54,7 @@ def schedule(draft: Draft) -> None:
     host = kernel.output if plan == "joined" else window
 
     work = sum(prod(a.extent for a in s.axes + s.reduce_axes) for s in kernel.stages.values())
-    tasks = draft.task_count(host, work)
+    tasks = draft.task_count(host, work, overlap=True)
     block = channel.extent if plan == "joined" else _channel_block(draft, source, plan, tasks)
     band = (
         row.extent if plan == "planes" else _band(draft, row.extent, prod(a.extent for a in across))

@@ -65,9 +65,12 @@ def schedule(draft: Draft) -> None:
     if products.size // tiles * spread.shape[-1] * 4 > target.l3_bytes / 8:
         fitting = max(fitting, 64)
     blocks = [min(even_block(tiles, parts, m), tiles) for parts in range(1, ceil_div(tiles, m) + 1)]
-    block = draft.ask("tiles", nearest_first(blocks, fitting, 5))
+    is_shared = {b: ceil_div(tiles, b) % draft.threads == 0 for b in blocks}
+    block = draft.ask(
+        "tiles", nearest_first([b for b in blocks if is_shared[b] or b == tiles], fitting, 5)
+    )
     panels = draft.ask("panels", [p for p in (1, 2, 4) if (p - 1) * width < columns])
-    by_tiles = ceil_div(tiles, block) >= 2 * draft.threads or tasks == 1
+    by_tiles = is_shared[block] or tasks == 1
     split = draft.ask("split", ("tiles", "columns") if by_tiles else ("columns", "tiles"))
 
     if split == "tiles":

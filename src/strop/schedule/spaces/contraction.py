@@ -66,7 +66,7 @@ def tile_cycles(target: Target, rows: int, columns: int, tile: tuple[int, int]) 
         for n, n_count in pieces(ceil_div(columns, target.lanes), tile[1]):
             busy = max(m * n / FMA_PIPES, (m + n) / 2, FMA_LATENCY)
             # Loads are never quite free, and vectors come from further away than broadcasts.
-            total += m_count * n_count * (busy + 0.06 * m + 0.1 * n + 0.1)
+            total += m_count * n_count * (busy + 0.04 * m + 0.2 * n + 0.1)
     return total
 
 
@@ -180,12 +180,12 @@ class _Space:
         return [*taps, *runs, Loop(self.depth, unroll), Loop(self.depth, 1, UNROLLED), *tile]
 
     def _depth_chunk(self, width: int, m: int) -> int:
-        """A chunk of the sum whose panel of weights stays in the first-level cache."""
+        """A chunk of the sum whose panel of weights is near the size of the first-level cache."""
         depth = self.parts.depth.extent
         stage = self.draft.kernel.stages[self.tensor]
         if self.rows <= m or stage.limits or self.tensor.dtype != "float32":
             return depth
-        wanted = self.target.l1_bytes * 0.6 / (4 * width * self.taps)
+        wanted = self.target.l1_bytes * 1.5 / (4 * width * self.taps)
         even = [even_block(depth, parts, CHANNEL_BLOCK) for parts in range(2, 65)]
         exact = [chunk for chunk in even if depth % chunk == 0]
         chunks = [c for c in exact or even if c * self.taps >= 96 and c < depth]

@@ -89,15 +89,16 @@ class Draft:
             prefetch,
         )
 
-    def task_count(self, tensor: Tensor, work: int | None = None) -> int:
-        """How many tasks to aim for. More than the threads lets an idle one help a slow one."""
+    def task_count(self, tensor: Tensor, work: int | None = None, overlap: bool = False) -> int:
+        """How many tasks to aim for. More than the threads lets an idle one help a slow one,
+        but costs work if neighbouring tasks `overlap`."""
         if self.threads == 1:
             return 1
         stage = self.kernel.stages[tensor]
         work = work or prod(axis.extent for axis in stage.axes + stage.reduce_axes)
-        shared = [self.threads * 2, self.threads, self.threads * 4]
+        shared = [self.threads * n for n in ((1, 2, 4) if overlap else (4, 2, 1))]
         if self.kernel.is_prepared(tensor):
-            return shared[-1]
+            return max(shared)
         if work < SMALL_WORK * self.target.lanes:
             return self.ask(f"{tensor.name}.tasks", [1, self.threads])
         return self.ask(f"{tensor.name}.tasks", shared)

@@ -1,0 +1,99 @@
+"""Before the search: whole models with different layouts race, and the winner is the one tuned."""
+
+import dataclasses
+import logging
+import statistics
+import time
+from collections.abc import Collection, Mapping, Sequence
+from concurrent import futures
+
+from strop.artifact.file import Artifact
+from strop.device.failures import ProgramFailure
+from strop.errors import ToolchainError
+from strop.graph.partition import Partition, partition
+from strop.schedule.spaces import default_schedule
+from strop.tuning.job import Job
+from strop.tuning.layouts import best_mixture, layout_record, recorded_blocks
+from strop.tuning.measurer import build_workers
+from strop.tuning.referee import BASELINE, Referee
+from strop.tuning.stand import rotated, rounds
+from strop.tuning.standings import undisturbed
+from strop.waiting import worker_pool
+
+_WORTHWHILE = 0.97  # a change of layout multiplies the tasks to tune, so it must clearly pay
+_LEAST_SHARE = 0.2  # of the work that must touch a layout in question
+_RIVAL = "other layouts"
+
+_log = logging.getLogger("strop")
+
+
+def choose_layouts(job: Job, referee: Referee, seconds: float) -> Job:
+    """The job with the best layouts found in about `seconds`. The referee's baseline follows."""
+    plain = partition(job.partition.graph)
+    if not _is_in_question(plain) or recorded_blocks(plain, job.records, job.setting) is not None:
+        return job
+    contest = _Contest(job, referee, seconds)
+    try:
+        blocked, winner = contest.run(plain)
+    except (futures.TimeoutError, ProgramFailure, ToolchainError) as error:
+        _log.info("the default layouts stay, since no others could be timed: %r", error)
+        return job
+    finally:
+        referee.stand.free(_RIVAL)
+    job.records.add([layout_record(plain, blocked, job.setting)])
+    if winner is None:
+        return job
+    referee.adopt(winner[1])
+    return dataclasses.replace(job, partition=winner[0])
+
+
+def _is_in_question(plain: Partition) -> bool:
+    work = [step.task.flops for step in plain.steps]
+    return sum(work[number] for number in plain.blockable) > _LEAST_SHARE * sum(work)
+
+
+def _step_seconds(parts: Partition, samples: Mapping[str, Sequence[float]]) -> list[float]:
+    return [undisturbed(samples[step.task.key]) / step.task.count for step in parts.steps]
+
+
+class _Contest:
+    def __init__(self, job: Job, referee: Referee, seconds: float) -> None:
+        self._job, self._referee = job, referee
+        self._deadline = time.monotonic() + seconds
+        self._timing_seconds = seconds / 8
+
+    def run(self, plain: Partition) -> tuple[Collection[int], tuple[Partition, Artifact] | None]:
+        self._referee.restore()
+        if not (entrant := self._enter(plain, plain.blockable)):
+            return (), None
+        times = self._referee.stand.profile([BASELINE, _RIVAL], self._timing_seconds)
+        plain_seconds = _step_seconds(plain, times[BASELINE])
+        blocked_seconds = _step_seconds(entrant[0], times[_RIVAL])
+        estimate, blocked = best_mixture(plain, plain_seconds, blocked_seconds)
+        share = estimate / sum(plain_seconds)
+        _log.info("blocking %d results might take %.3f of the time", len(blocked), share)
+        if share > _WORTHWHILE:
+            return (), None
+        # The estimate took the better of two noisy times at each step, so it needs confirming.
+        entrant = self._enter(plain, blocked)
+        return (blocked, entrant) if entrant and self._ratio() < _WORTHWHILE else ((), None)
+
+    def _enter(
+        self, plain: Partition, blocked: Collection[int]
+    ) -> tuple[Partition, Artifact] | None:
+        """Builds the model and leaves it on the stand, unless its answers are off."""
+        builder, parts = self._job.builder, partition(plain.graph, blocked)
+        defaults = [default_schedule(t, builder.target, builder.threads) for t in parts.tasks]
+        with worker_pool(build_workers()) as pool:
+            patience = self._deadline - time.monotonic()
+            list(pool.map(builder.candidate, parts.tasks, defaults, timeout=patience))
+        artifact = builder.model(parts, {})
+        return (parts, artifact) if self._referee.admit(_RIVAL, artifact).acceptable else None
+
+    def _ratio(self) -> float:
+        stand = self._referee.stand
+        laps = [
+            {name: stand.turn(name) for name in rotated([BASELINE, _RIVAL], done)}
+            for done in rounds(self._timing_seconds)
+        ]
+        return statistics.median(lap[_RIVAL] / lap[BASELINE] for lap in laps)
