@@ -138,10 +138,14 @@ def _say_profile(report: dict[str, Any]) -> None:
         for step in report["profile"]
     ]
     say_table(["layers", "kernel", ">time", ">share", ">GFLOP/s", ">GB/s", ">roofline"], rows)
+    caches = ", ".join(f"{rate:.0f}" for rate in report["cache_gb_per_s"])
     say(
-        f"Measured limits: {report['peak_gflops']:.0f} GFLOP/s,"
-        f" and {report['bandwidth_gb_per_s']:.1f} GB/s from memory.\n"
+        f"Measured limits: {report['peak_gflops']:.0f} GFLOP/s; {caches} GB/s from the caches;"
+        f" {report['bandwidth_gb_per_s']:.1f} GB/s from memory."
     )
+    if any(step["gflops"] > report["peak_gflops"] for step in report["profile"]):
+        say("Winograd and Strassen can pass 100%: they do less work than is counted.")
+    say("")
 
 
 def _layer_names(layers: Sequence[str]) -> str:

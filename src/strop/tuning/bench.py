@@ -90,6 +90,7 @@ def _profile(model: Model, inputs: Arrays) -> dict[str, Any]:
     return {
         "peak_gflops": roofline.flops_per_second / 1e9,
         "bandwidth_gb_per_s": roofline.bytes_per_second / 1e9,
+        "cache_gb_per_s": [rate / 1e9 for _, rate in roofline.caches],
         "profile": [
             {
                 "layers": step["layers"],

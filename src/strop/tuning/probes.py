@@ -15,8 +15,9 @@ from strop.errors import TuningError
 from strop.target.cpu import Target
 from strop.target.toolchain import Toolchain
 
-_STREAMS = 4  # one stream of reads cannot keep a memory channel busy
+_STREAMS = 8  # fewer streams of reads cannot keep a cache or a memory channel busy
 _PEAK_STEPS = 200_000
+_LEAST_READ_STEPS = 1 << 15  # so that waking the threads counts for little
 _PROBE_SECONDS = 0.3
 
 _KERNEL = """
@@ -40,16 +41,24 @@ int probe(void *const *buffers, void *scratch, long long begin, long long end, c
 @dataclass(frozen=True)
 class Roofline:
     flops_per_second: float
-    bytes_per_second: float
+    bytes_per_second: float  # from main memory
+    caches: tuple[tuple[int, float], ...]  # capacity and bytes per second, the nearest first
 
     def least_seconds(self, flops: float, bytes_moved: float) -> float:
-        return max(flops / self.flops_per_second, bytes_moved / self.bytes_per_second)
+        """At best, each cache is already full of the kernel's data, and the rest is in memory."""
+        moving = 0.0
+        for capacity, rate in self.caches:
+            held = min(bytes_moved, capacity)
+            moving += held / rate
+            bytes_moved -= held
+        return max(flops / self.flops_per_second, moving + bytes_moved / self.bytes_per_second)
 
 
 def check_chain(device: Device, cc: str | None) -> None:
     """Build, run and check one known-good kernel, so that later failures can be told apart."""
     steps = 16
-    program = _summing_program(Toolchain(device.target, cc), device.threads, steps, cache=False)
+    toolchain = Toolchain(device.target, cc)
+    program = _summing_program(toolchain, device.threads, steps, steps, cache=False)
     try:
         device.write("probe/ones", np.ones(program.plan.inputs[0].shape, np.float32))
         device.load("probe", program, ["probe/ones"])
@@ -67,7 +76,7 @@ def check_chain(device: Device, cc: str | None) -> None:
 
 
 def measure_roofline(target: Target, threads: int) -> Roofline:
-    """The multiply-add peak and the rate of reading from main memory, on this machine."""
+    """The multiply-add peak and the rates of reading from each cache and main memory."""
     toolchain = Toolchain(target)
     chains = target.registers * 3 // 4
     peak = _program(
@@ -80,18 +89,31 @@ def measure_roofline(target: Target, threads: int) -> Roofline:
     )
     flops = 2 * chains * target.lanes * _PEAK_STEPS * threads
     footprint = min(max(8 * target.l3_bytes, 64 << 20), 512 << 20)
-    stream = _summing_program(
-        toolchain, threads, footprint // (4 * target.lanes * _STREAMS * threads)
-    )
+    l1, l2, l3 = threads * target.l1_bytes, threads * target.l2_bytes, target.l3_bytes
+    # Other programs share the last cache, so it is timed on data that only just overflows L2.
+    levels = ((l1, l1 // 2), (l2, l2 // 2), (l3, min(l3 // 2, 4 * l2)))
     return Roofline(
         flops / _fastest_run(peak, threads),
-        stream.plan.inputs[0].nbytes / _fastest_run(stream, threads),
+        _reading_rate(toolchain, threads, footprint),
+        tuple((size, _reading_rate(toolchain, threads, probed)) for size, probed in levels if size),
     )
 
 
-def _summing_program(toolchain: Toolchain, tasks: int, steps: int, cache: bool = True) -> Program:
-    update = f"{{sum}} += x[{{n}} * {steps} + i];"
-    return _program(toolchain, tasks, _STREAMS * steps, steps, ["{0}"] * _STREAMS, update, cache)
+def _reading_rate(toolchain: Toolchain, threads: int, footprint: int) -> float:
+    """Bytes per second, over about `footprint` bytes that are read again and again."""
+    step_bytes = 4 * toolchain.target.lanes * _STREAMS * threads
+    span = 1 << (max(footprint // step_bytes, 1).bit_length() - 1)
+    steps = max(span, _LEAST_READ_STEPS)
+    program = _summing_program(toolchain, threads, span, steps)
+    return steps * step_bytes / _fastest_run(program, threads)
+
+
+def _summing_program(
+    toolchain: Toolchain, tasks: int, span: int, steps: int, cache: bool = True
+) -> Program:
+    """Each stream goes round its own `span` vectors, which must be a power of two."""
+    update = f"{{sum}} += x[{{n}} * {span} + (i & {span - 1})];"
+    return _program(toolchain, tasks, _STREAMS * span, steps, ["{0}"] * _STREAMS, update, cache)
 
 
 def _program(
@@ -127,7 +149,11 @@ def _program(
 
 
 def _fastest_run(program: Program, threads: int) -> float:
-    inputs: list[NDArray[Any]] = [np.full(program.plan.inputs[0].shape, 0.5, np.float32)]
+    # A vector that straddles two cache lines takes two reads.
+    wanted = program.plan.inputs[0]
+    block = np.full(wanted.nbytes // 4 + 16, 0.5, np.float32)
+    aligned = block[-block.ctypes.data % 64 // 4 :][: wanted.nbytes // 4]
+    inputs: list[NDArray[Any]] = [aligned.reshape(wanted.shape)]
     outputs: list[NDArray[Any]] = [np.empty(program.plan.outputs[0].shape, np.float32)]
     with Runner(program, threads) as runner:
         end = time.monotonic() + _PROBE_SECONDS
