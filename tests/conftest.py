@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# Not in a fixture: test modules import ONNX Runtime while they are collected.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

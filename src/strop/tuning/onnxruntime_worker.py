@@ -12,6 +12,8 @@ _QUIET_SLICE = 0.002
 
 
 def main() -> None:
+    # Checking a model must not report on it to anyone. This is read when the library loads.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     request = json.loads(sys.stdin.readline())
