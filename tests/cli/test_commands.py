@@ -27,6 +27,9 @@ def folder(tmp_path_factory):
     done = subprocess.run([*STROP, *command.split()], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (folder / "summary.json").write_text(done.stdout)
+    # Timings decide how trials are shared between tasks, so first.db is tuned on one task alone.
+    first = model("float[12,40] x", "h = MatMul(x, a) y = Relu(h)", a=weights(40, 48))
+    strop.tune(first, trials=3, threads=1, records=folder / "first.db", quiet=True).close()
     return folder
 
 
@@ -54,14 +57,15 @@ def test_run_writes_onnxruntimes_answers(run):
 
 
 def test_compile_says_which_records_it_used(run):
-    assert "1 of 2 kernels used" in run("compile net.onnx -o c.strop --records r.db --threads 1")
-    summary = run("compile net.onnx -o c.strop --records r.db --threads 3 --verify --json")
+    command = "compile net.onnx -o c.strop --records first.db"
+    assert "1 of 2 kernels used" in run(f"{command} --threads 1")
+    summary = run(f"{command} --threads 3 --verify --json")
     assert summary["defaults"] == {"records are for --threads 1, not 3": 1, "no records": 1}
     assert summary["largest_error"] < 1e-5
 
 
 def test_tasks_lists_shares_layers_and_records(run):
-    tasks = run("tasks net.onnx --records r.db --threads 1 --json")["tasks"]
+    tasks = run("tasks net.onnx --records first.db --threads 1 --json")["tasks"]
     assert [task["layers"][0] for task in tasks] == ["first", "second"]
     assert sum(task["share"] for task in tasks) == pytest.approx(1)
     assert {(task["trials"], task["has_record"]) for task in tasks} == {(3, True), (0, False)}
