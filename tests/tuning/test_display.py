@@ -1,6 +1,7 @@
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
+import pytest
 from rich.console import Console
 from support.processes import eventually
 
@@ -32,3 +33,11 @@ def test_without_a_terminal_lines_keep_coming_while_nothing_changes(monkeypatch)
     with display.showing(midway()):
         eventually(lambda: len(lines) >= 3)
     assert all("searching" in line and "2 crash" in line for line in lines)
+
+
+@pytest.mark.parametrize(("rival_ms", "compared"), [(0.014, False), (14.0, True)])
+def test_no_ratio_is_claimed_where_pythons_call_would_decide_it(rival_ms, compared):
+    summary = defaultdict(int, untuned_ms=0.002, tuned_ms=0.001, onnxruntime_ms=rival_ms)
+    summary.update(ended_by="budget", failures={})
+    (line,) = (text for text in display.summary_lines(summary) if text.startswith("  ONNX"))
+    assert ("as fast" in line) == compared

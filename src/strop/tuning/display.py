@@ -15,6 +15,7 @@ from strop.tuning.progress import Progress, TaskProgress
 
 _PLAIN_INTERVAL = 5.0
 _MOST_ROWS = 16
+_COMPARABLE_MS = 0.5
 _ENDINGS = {
     "budget": "the budget was spent",
     "trials": "the count of trials was reached",
@@ -108,9 +109,13 @@ def summary_lines(summary: Mapping[str, Any]) -> list[str]:
         ("tuned", f"{duration(tuned / 1000)}, {summary['untuned_ms'] / tuned:.2f}x as fast"),
     ]
     if rival := summary["onnxruntime_ms"]:
-        rows.append(
-            ("ONNX Runtime", f"{duration(rival / 1000)}; Strop is {rival / tuned:.2f}x as fast")
+        # Only its time includes a call from Python, which would flatter Strop on a tiny model.
+        verdict = (
+            f"; Strop is {rival / tuned:.2f}x as fast"
+            if rival >= _COMPARABLE_MS
+            else " with Python's call; `strop bench --against` compares like with like"
         )
+        rows.append(("ONNX Runtime", duration(rival / 1000) + verdict))
     alone = summary["error_against_onnxruntime"] is None
     judges = "the untuned build only" if alone else "ONNX Runtime and the untuned build"
     rows.append(
