@@ -129,6 +129,13 @@ def test_a_budget_too_small_to_search_still_gives_a_model_and_says_so(where, cap
     assert "Little was tuned" in capsys.readouterr().err
 
 
+def test_a_slow_model_is_not_timed_again_once_the_budget_is_spent(where, monkeypatch):
+    monkeypatch.setattr(finish, "_SLOW_SECONDS", 0)
+    monkeypatch.delattr("strop.tuning.stand.Stand._time")
+    summary = tune(where, budget=0.01).artifact.about["summary"]
+    assert summary["tuned_ms"] == summary["untuned_ms"] > 0
+
+
 def test_failures_are_recorded_with_their_cause(where, monkeypatch):
     spoil_candidates(monkeypatch, lambda p: sabotaged(p, FAULTS["crash"]), defaults_too=False)
     tuned = tune(where, trials=3)

@@ -92,7 +92,12 @@ class Finish:
         for lineup in self._fallbacks(chosen):
             if entered := self._enter(_TUNED, lineup):
                 return self._race(lineup, *entered)
-        return self._race({}, self._referee.baseline, self._referee.baseline_errors())
+        untuned, errors = self._referee.baseline, self._referee.baseline_errors()
+        # With the budget spent and nothing to decide, a slow model is not run again to time it.
+        seconds = self._stand.run_seconds[BASELINE]
+        if not self._allowed.race_seconds and seconds >= _SLOW_SECONDS:
+            return Verdict(untuned, {}, errors, seconds, seconds, None)
+        return self._race({}, untuned, errors)
 
     def _fallbacks(self, chosen: Lineup) -> Iterator[Lineup]:
         """Other algorithms round differently, so they are the first suspects if a check fails."""

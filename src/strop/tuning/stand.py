@@ -47,6 +47,7 @@ class Stand:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._entries: dict[str, _Entry] = {}
+        self.run_seconds: dict[str, float] = {}  # of each model's latest `run`, with no warm-up
 
     def load(self, name: str, artifact: Artifact) -> None:
         plan, steps = artifact.program.plan, artifact.about["steps"]
@@ -64,6 +65,7 @@ class Stand:
         for buffer, array in zip(_input_names(entry.plan), arrays, strict=True):
             device.write(buffer, array)
         buffers = {info.name: f"output {index}" for index, info in enumerate(entry.plan.outputs)}
+        start = time.monotonic()
         try:
             device.run(name, list(buffers.values()), timeout=entry.patience)
         except ProgramStatus as error:
@@ -71,6 +73,7 @@ class Stand:
                 "an index in the sample inputs is out of range for the model",
                 remedy="give valid data with --inputs",
             ) from error
+        self.run_seconds[name] = time.monotonic() - start
         return {output: device.read(buffer) for output, buffer in buffers.items()}
 
     def profile(self, names: Sequence[str], seconds: float) -> dict[str, dict[str, list[float]]]:
