@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from strop.artifact.file import read_artifact
 from strop.artifact.model import Model
 from strop.errors import UsageError
+from strop.paths import check_path
 
 if TYPE_CHECKING:
     from strop.tuning.job import Shapes
@@ -49,6 +50,7 @@ def tune(
     from strop.tuning.options import make_options
     from strop.tuning.progress import Progress
 
+    _check_paths(records, cc)
     options = make_options(
         budget=budget,
         trials=trials,
@@ -90,6 +92,7 @@ def compile(
     from strop.tuning.job import Request
     from strop.tuning.recorded import compile_recorded, warn_of_unused_records
 
+    _check_paths(records, cc)
     request = Request(model, input_shapes, inputs, records, cc, device, threads)
     artifact = compile_recorded(request, verify=verify)
     warn_of_unused_records(artifact)
@@ -98,11 +101,16 @@ def compile(
 
 def load(path: _Path, *, threads: int | None = None, device: str = "local") -> Model:
     """Load a `.strop` file. It holds machine code, so load only files that you trust."""
-    if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"expected the path of a .strop file, not {type(path).__name__}")
+    check_path(path, "a .strop file")
     if device != "local":
         raise UsageError(
             f"cannot use the device {device!r}",
             "This version of Strop runs models only on the device 'local', this machine.",
         )
     return Model(read_artifact(path), threads)
+
+
+def _check_paths(records: object, cc: object) -> None:
+    for path, what in ((records, "a records file"), (cc, "a C compiler")):
+        if path is not None:
+            check_path(path, what)

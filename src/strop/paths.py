@@ -1,12 +1,15 @@
 """Where Strop keeps its files, and how it replaces one safely."""
 
 import os
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
+
+from strop.errors import UsageError
 
 
 def cache_dir() -> Path:
@@ -42,3 +45,9 @@ def replacing(path: Path, *, mode: int = 0o666, durable: bool = False) -> Iterat
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def check_path(path: object, what: str) -> None:
+    """Refuse an argument that no file could be named by."""
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise UsageError(f"expected the path of {what}, not {reprlib.repr(path)}")

@@ -165,3 +165,16 @@ def test_light_uses_import_little(folder, statement, unwanted):
 def test_the_package_has_only_its_public_names():
     assert all(callable(getattr(strop, name)) for name in strop.__all__)
     assert not hasattr(strop, "Request")
+
+
+@pytest.mark.parametrize("path", [3, "a\0b"])
+def test_python_calls_refuse_what_is_not_a_path(folder, path):
+    with strop.load(folder / "net.strop") as loaded:
+        for call in (
+            strop.load,
+            loaded.save,
+            lambda path: strop.compile(folder / "net.onnx", cc=path),
+            lambda path: strop.tune(folder / "net.onnx", records=path),
+        ):
+            with pytest.raises(strop.StropError, match="expected the path"):
+                call(path)

@@ -13,6 +13,7 @@ from strop.artifact.file import Artifact, write_artifact
 from strop.artifact.plan import TensorInfo
 from strop.artifact.runner import KernelStatusError, Runner
 from strop.errors import ArtifactError, InputError, UsageError
+from strop.paths import check_path
 from strop.target.cpu import Target, default_threads, host_target
 
 
@@ -68,6 +69,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.strop` file. An existing file is replaced whole or not at all."""
+        check_path(path, "a .strop file")
         write_artifact(self.artifact, path)
 
     def close(self) -> None:
