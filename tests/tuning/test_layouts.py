@@ -47,7 +47,7 @@ def test_a_record_that_does_not_fit_is_passed_over(tmp_path):
     plain, setting = residual_partition(), Setting("device", 1)
     with Records(tmp_path / "records.db", create=True) as records:
         good = layout_record(plain, [1], setting)
-        bad = [dataclasses.replace(good, schedule=text) for text in ('{"blocked":[99]}', "[]", "{")]
+        bad = [dataclasses.replace(good, schedule=text) for text in ('{"blocked":[99]}', "[]", "3")]
         records.add([good, *bad])
         assert recorded_blocks(plain, records, setting) == [1]
         assert recorded_blocks(plain, records, Setting("device", 2)) is None

@@ -7,11 +7,14 @@ from math import prod
 from strop.graph.fuse import form_regions
 from strop.graph.layouts import can_block, channel_blocks, preferred_order
 from strop.graph.model import Graph, Node, Value, make_node
+from strop.graph.ops import strassen
 from strop.graph.region import Region, describe_region
 from strop.graph.task import Task
 from strop.kernel.index import as_index
 from strop.kernel.layout import Layout, in_order
 from strop.kernel.stage import ITEM_BYTES
+
+_SPARE_SHARE, _SPARE_BYTES = 0.4, 64 << 20
 
 
 @dataclass(frozen=True)
@@ -128,4 +131,19 @@ def partition(graph: Graph, blocked: Collection[int] = ()) -> Partition:
         )
         result.steps.append(Step(tasks[identity], tuple(operands), output, layers))
     result.tasks = list(tasks.values())
+    _ration_memory(result)
     return result
+
+
+def _ration_memory(parts: Partition) -> None:
+    """Strassen saves a few percent: not worth 3/4 more memory all through a large model."""
+
+    def growth(task: Task) -> float:
+        weights = sum(prod(operand.shape) for operand in task.operands if operand.constant)
+        return strassen.GROWTH * 4 * weights * task.count
+
+    spare = _SPARE_SHARE * parts.weight_bytes + _SPARE_BYTES
+    eligible = [task for task in parts.tasks if strassen.NAME in task.algorithms]
+    for task in sorted(eligible, key=growth, reverse=True):
+        task.may_grow = growth(task) <= spare
+        spare -= growth(task) * task.may_grow

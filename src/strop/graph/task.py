@@ -41,6 +41,7 @@ class Task:
         """`layouts` are the operands', then the output's."""
         self.region, self.layouts = region, layouts
         self.count = 0
+        self.may_grow = True  # whether the model can spare the memory for Strassen's weights
         self.key = _digest(repr((region, layouts)))
         self.algorithms = region.build()[2]
         self._kernels: dict[str, Kernel] = {}

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import gcd
-from typing import Any
+from typing import Any, cast
 
 
 class Arithmetic:
@@ -104,10 +104,11 @@ class Lookup(Atom):
 
 
 class Index(Arithmetic):
-    __slots__ = ("high", "low", "offset", "terms")
+    __slots__ = ("_hash", "high", "low", "offset", "terms")
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...], offset: int) -> None:
         self.terms, self.offset = terms, offset
+        self._hash = 0  # computed on first use
         low = high = offset
         for atom, factor in terms:
             low += factor * (atom.low if factor > 0 else atom.high)
@@ -118,7 +119,20 @@ class Index(Arithmetic):
         return isinstance(other, Index) and (self.offset, self.terms) == (other.offset, other.terms)
 
     def __hash__(self) -> int:
-        return hash((self.terms, self.offset))
+        if not self._hash:
+            self._hash = hash((self.terms, self.offset))
+        return self._hash
+
+    def __add__(self, other: IndexLike) -> Index:
+        # Most sums in a register tile only move the constant.
+        if isinstance(other, int):
+            return Index(self.terms, self.offset + other) if other else self
+        return super().__add__(other)
+
+    def __sub__(self, other: IndexLike) -> Index:
+        if isinstance(other, Index) and not other.terms:
+            return self + -other.offset
+        return super().__sub__(other)
 
     def __repr__(self) -> str:
         return "+".join([*(f"{factor}*{atom}" for atom, factor in self.terms), str(self.offset)])
@@ -144,6 +158,11 @@ class Index(Arithmetic):
     def substitute(
         self, values: Mapping[Axis, Index], lookup: Callable[[Lookup], IndexLike] | None = None
     ) -> Index:
+        if not self.terms:
+            return self
+        if len(self.terms) == 1 and self.terms[0][1] == 1 and self.terms[0][0] in values:
+            return values[cast(Axis, self.terms[0][0])] + self.offset
+
         def replace(atom: Atom) -> IndexLike:
             if isinstance(atom, Axis):
                 return values.get(atom, atom)

@@ -25,7 +25,16 @@ class Storage:
     ring: int | None = None  # a dimension that wraps around
     has_slack: bool = False  # whether a vector may be read past the last element
 
+    # The points of a tile read the same few elements over and over.
+    _offsets: dict[tuple[Index, ...], Index] = field(default_factory=dict, init=False)
+
     def offset(self, at: Sequence[Index]) -> Index:
+        key = tuple(at)
+        if key not in self._offsets:
+            self._offsets[key] = self._offset(at)
+        return self._offsets[key]
+
+    def _offset(self, at: Sequence[Index]) -> Index:
         if self.origin is not None:
             at = [index - start for index, start in zip(at, self.origin, strict=True)]
         if self.ring is not None:
@@ -89,7 +98,7 @@ class Point:
         return Inside(self.index(condition.index), condition.start, condition.stop)
 
     def varies(self, index: Index) -> bool:
-        return self.lane is not None and self.lane in index.axes
+        return self.lane is not None and any(self.lane in atom.axes for atom, _ in index.terms)
 
     def _look_up(self, lookup: Lookup) -> Axis:
         if lookup not in self._checked:

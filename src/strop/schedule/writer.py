@@ -140,6 +140,10 @@ class Writer:
 
     def pointer(self, base: str, dtype: str, offset: Index) -> str:
         """`base` plus the variable part of `offset`, each term added in the outermost scope."""
+        whole = base, Index(offset.terms, 0)
+        for scope in reversed(self._scopes):
+            if whole in scope.pointers:
+                return scope.pointers[whole]
         by_depth: dict[int, list[tuple[Atom, int]]] = {}
         for term in offset.terms:
             by_depth.setdefault(self._depth_of(term[0]), []).append(term)
@@ -149,4 +153,5 @@ class Writer:
                 name = scope.pointers[base, terms] = f"p{self.number()}"
                 scope.body.append(Pointer(name, dtype, base, Index(terms, 0)))
             base = scope.pointers[base, terms]
+        self._scopes[max(by_depth, default=0)].pointers[whole] = base
         return base

@@ -11,6 +11,7 @@ from strop.kernel.index import Axis, Index, IndexLike, Inside
 from strop.kernel.stage import Tensor, stage
 
 NAME = "strassen"
+GROWTH = 0.75
 
 
 def applies(rows: int, depth: int, columns: int) -> bool:

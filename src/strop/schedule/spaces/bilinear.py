@@ -43,8 +43,8 @@ def _estimate(task: Task, algorithm: str, target: Target) -> float:
 
 
 def ranked_algorithms(task: Task, target: Target) -> list[str]:
-    if len(task.algorithms) == 1:
-        return task.algorithms
+    if len(task.algorithms) == 1 or not task.may_grow:
+        return [DIRECT]
     costs = {algorithm: _estimate(task, algorithm, target) for algorithm in task.algorithms}
     ranked = sorted(costs, key=costs.__getitem__)
     default = next(algorithm for algorithm in ranked if algorithm not in NEVER_DEFAULT)

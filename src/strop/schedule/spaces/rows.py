@@ -30,7 +30,7 @@ def schedule(draft: Draft) -> None:
     if parts := as_contraction(kernel.stages[root]):
         shared.sort(key=lambda axis: axis in parts.rows)
         # Enough rows to reuse the packed keys and values, few enough to keep their scores cached.
-        wanted = min(max(draft.target.l1_bytes / (8 * parts.depth.extent), 24), 48)
+        wanted = min(draft.target.l2_bytes / 2 / (8 * parts.depth.extent), 24)
         blocks = nearest_first((6, 12, 24, 48, 96), wanted) if parts.rows else [1]
     elif shared[-1] == [a for a in axis_order(draft, root) if a.extent > 1][-1]:
         blocks = [draft.target.lanes * n for n in (4, 8, 2)]
