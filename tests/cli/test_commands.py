@@ -178,3 +178,9 @@ def test_python_calls_refuse_what_is_not_a_path(folder, path):
         ):
             with pytest.raises(strop.StropError, match="expected the path"):
                 call(path)
+
+
+def test_an_output_may_be_empty(run):
+    onnx.save(model("float[3,4] x", "y = Slice(x, s, e, s, t)", s=[0], e=[2], t=[-1]), "e.onnx")
+    run("compile e.onnx --verify")
+    assert run("run e.strop --json")["outputs"][0]["shape"] == [0, 4]

@@ -54,7 +54,7 @@ def refusal(proto):
         (model("int64[3] x", "y = Div(x, x)"), "integer division"),
         (model("int64[3,3] x", "y = MatMul(x, x)"), "int64 inputs are not supported"),
         (model("float[0,3] x", "y = Relu(x)"), "is empty"),
-        (model(MATRIX, "y = Slice(x, s, e, s, t)", s=[0], e=[2], t=[-1]), r"empty tensor \[0, 4\]"),
+        (model(MATRIX, "y = Identity(c)", c=np.ones(0)), "float64 is not supported"),
         (model(MATRIX, "y = Relu(z)"), "reads 'z', which nothing defines"),
         (model(MATRIX, "a = Relu(x)"), "outputs 'y', which nothing defines"),
         (model(MATRIX, "y = Relu(x) y = Neg(x)"), "defines 'y' twice"),

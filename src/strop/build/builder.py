@@ -33,11 +33,11 @@ class Builder:
         """Raises ScheduleError if the schedule does not fit the task."""
         write_source(task, schedule, self.target.lanes)
 
-    def _unit(self, task: Task, schedule: Schedule, cache: bool) -> Unit:
+    def _unit(self, task: Task, schedule: Schedule) -> Unit:
         unit = self._recent.get((task, schedule))
         if unit is None:
             source = write_source(task, schedule, self.target.lanes)
-            unit = Unit.compile(source, self._toolchain, cache)
+            unit = Unit.compile(source, self._toolchain)
             with self._lock:
                 self._recent[task, schedule] = unit
                 if len(self._recent) > RECENT_UNITS:
@@ -46,7 +46,7 @@ class Builder:
 
     def candidate(self, task: Task, schedule: Schedule) -> Program:
         """A program of this one kernel, which takes the task's operands as they lie in memory."""
-        unit = self._unit(task, schedule, cache=False)
+        unit = self._unit(task, schedule)
         source, kernel = unit.source, unit.source.kernel
         weights, arena = Arena(), Arena()
         refs = {tensor: Ref("input", number) for number, tensor in enumerate(kernel.operands)}
@@ -68,7 +68,7 @@ class Builder:
             for task in partition.tasks
         }
         with worker_pool(min(os.cpu_count() or 1, MOST_COMPILERS)) as pool:
-            built = pool.map(lambda task: self._unit(task, chosen[task], cache=True), chosen)
+            built = pool.map(lambda task: self._unit(task, chosen[task]), chosen)
             units = dict(zip(chosen, built, strict=True))
         about = {
             "sources": {task.key: unit.source.text for task, unit in units.items()},

@@ -56,9 +56,9 @@ class Unit:
     code: Code
 
     @staticmethod
-    def compile(source: Source, toolchain: Toolchain, cache: bool) -> "Unit":
+    def compile(source: Source, toolchain: Toolchain) -> "Unit":
         names = [entry.name for entry in source.entries]
-        return Unit(source, toolchain.compile(source.text, names, cache=cache))
+        return Unit(source, toolchain.compile(source.text, names))
 
     def calls(self, refs: Mapping[Tensor, Ref], prepare: bool, code_offset: int = 0) -> list[Call]:
         return [

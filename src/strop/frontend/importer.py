@@ -45,7 +45,8 @@ def import_model(
         if not isinstance(info.name, str):
             raise ModelError(f"the output name {info.name!r} is not valid UTF-8")
         try:
-            check_run_time(value)
+            if 0 not in value.shape or value.dtype not in RUN_TIME_TYPES:
+                check_run_time(value)
         except UnsupportedError as error:
             raise ModelError(f"cannot compute output {info.name!r}: {error}") from error
         outputs[info.name] = value

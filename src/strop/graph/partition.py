@@ -57,6 +57,8 @@ def _with_copies(graph: Graph) -> Graph:
     nodes: list[Node] = []
 
     def claim(value: Value, layers: tuple[str, ...], into: list[Node]) -> Value:
+        if 0 in value.shape:  # an empty output, which needs no writing
+            return Value(value.shape, value.dtype)
         if value in free:
             free.remove(value)
             return value
