@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from strop.emit.printer import Printer
 from strop.schedule.loops import Function, Let, Prefetch, Read, Variable, Write, buffer_name
 
+FEW_WEIGHTS = 1 << 18  # packing so few takes less time than optimising the code that does it
 _SCALARS = {"float32": "float", "int32": "int32", "int64": "int64", "bool": "int32"}
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "shift_left": "<<"},
@@ -22,6 +23,11 @@ typedef __PTRDIFF_TYPE__ index;
   typedef type type##x##n __attribute__((vector_size(n * sizeof(type)), aligned(4)))
 #define WIDTH(n) VECTOR(float, n); VECTOR(int32, n); VECTOR(int64, n); \\
   VECTOR(unsigned_int32, n); VECTOR(unsigned_int64, n)
+#ifdef __clang__
+#define UNOPTIMISED __attribute__((optnone))
+#else
+#define UNOPTIMISED
+#endif
 #define BITS(to, from, x) ((union { from a; to b; }){x}.b)
 """
 # Only x86 is short of registers, and reorders well enough at run time to lose nothing.
@@ -56,6 +62,8 @@ class CPrinter(Printer):
 
     def function(self, name: str, function: Function) -> None:
         parameters = "void *const *buffers, void *scratch, int64 begin, int64 end"
+        if function.is_prepare and function.stage.size <= FEW_WEIGHTS:
+            self.line("UNOPTIMISED")
         with self.block(f"int32 {name}({parameters}, const void *services)"):
             for number, tensor in enumerate(function.buffers):
                 element = self.element_of(tensor.dtype)

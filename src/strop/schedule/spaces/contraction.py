@@ -173,9 +173,9 @@ class _Space:
             return [*others, Loop(self.depth), vector, *rows, Loop(self.tap.name, 1, UNROLLED)]
         # The shorter side of the tile is the one held in registers.
         tile = [*rows, vector] if n <= m else [vector, *rows]
-        if chunk <= 8 and taps:  # a first layer has too few channels to loop over
+        if chunk <= 4 and taps:  # a first layer has too few channels to loop over
             return [*taps, Loop(self.depth, 1, UNROLLED), *tile]
-        unroll = 4 if m * n <= 16 else 2
+        unroll = 4 if m * n <= 16 and chunk % 4 == 0 else 2
         runs = [Loop(self.depth, self.run)] * (self.run < chunk)
         return [*taps, *runs, Loop(self.depth, unroll), Loop(self.depth, 1, UNROLLED), *tile]
 

@@ -104,8 +104,10 @@ def _window(
                 total += m_count * n_count * (max(loads, m * n * taps, 6 * taps) + 0.3 * loads + 2)
         return total
 
-    shapes = [(m, n) for m in range(1, min(width, 14) + 1) for n in (1, 2, 3, 4, 8)]
+    longest = room if taps > stride else 4  # without overlap, a longer tile is only longer code
+    shapes = [(m, n) for m in range(1, min(width, longest) + 1) for n in (1, 2, 3, 4, 8)]
     fitting = [(m, n) for m, n in shapes if m * n <= room and n <= vectors]
+    fitting = [(m, n) for m, n in fitting if m * n <= longest or m == 1]
     m, n = draft.ask(f"{tensor.name}.tile", sorted(fitting, key=cycles)[:8])
     others = [Loop(a.name) for a in stage.reduce_axes if (a != tap or taps == 1) and a.extent > 1]
     is_small = taps > 1 and len(others) == 1 and extents[others[0].axis] * taps <= 25
