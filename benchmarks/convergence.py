@@ -6,6 +6,7 @@ is off, so that it uses all of its time.
 
 import argparse
 import shutil
+import statistics
 import sys
 from collections.abc import Sequence
 
@@ -24,12 +25,14 @@ def measure(case: Case, args: argparse.Namespace) -> Json:
         shutil.copyfile(case.file("tuned", ".db"), case.file("long", ".db"))
         long = harness.build(case, "long", remaining, "--early-stopping", "0")
     engines = race(case, ["tuned", "long"], args.seconds, ["onnxruntime"])
+    # The machine drifts by more than the gap, so it is taken within each round.
+    rounds = zip(*(engines[label]["round_seconds"] for label in ("tuned", "long")), strict=True)
     return {
         "model": case.name,
         "threads": case.threads,
         "builds": {"tuned": short, "long": long},
         "engines": engines,
-        "gap": engines["tuned"]["seconds"] / engines["long"]["seconds"] - 1,
+        "gap": statistics.median(first / second for first, second in rounds) - 1,
     }
 
 

@@ -91,3 +91,40 @@ def test_strassen_is_offered_only_as_far_as_memory_allows():
     tasks = partition(net.done(x).graph).tasks
     offered = [t.count for t in tasks if "strassen" in ranked_algorithms(t, host_target())]
     assert sum(offered) == 5  # each takes 48 MiB more, of 64 MiB + 40% of 512 MiB
+
+
+def test_an_index_is_checked_even_if_a_view_ignores_it():
+    net = Net()
+    repeated = net("expand", net.input(1, 4), shape=(5, 4))
+    net.done(net("gather", repeated, net.given(np.array([99])), axis=0))
+    with Model(build(net)) as model, pytest.raises(InputError, match="gather"):
+        model.run(net.inputs)
+
+
+def test_many_reshapes_between_maps_compile():
+    net = Net()
+    x = net.input(6, 35)
+    for _ in range(20):
+        x = net("neg", net("reshape", net("transpose", x, perm=(1, 0)), shape=(6, 35)))
+    assert_matches_evaluator(net, build(net.done(x)))
+
+
+def test_zeros_of_either_sign_are_different_tasks():
+    net = Net()
+    padded = [net("pad", net.input(3), pads=((1, 0),), value=zero) for zero in (0.0, -0.0)]
+    net.done(*(net("div", 1.0, x) for x in padded))
+    assert_matches_evaluator(net, build(net))
+
+
+def test_padding_on_every_axis_is_not_unrolled():
+    net = Net()
+    padded = net("pad", net.input(1, 1, 1, 1), pads=((0, 7),) * 4, value=0.5)
+    net.done(net("sigmoid", net("add", padded, net.input(8, 8, 8, 8))))
+    assert_matches_evaluator(net, build(net))
+
+
+def test_blocking_one_step_leaves_the_others_blockable():
+    net = Net()
+    x = net.conv(net.input(1, 3, 4, 4), 32, 1)
+    net.done(net.conv(net("relu", x), 2, 1), net.conv(x, 2, 1))
+    assert partition(net.graph, [0]).blockable == partition(net.graph).blockable == [0, 1]

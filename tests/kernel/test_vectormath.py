@@ -64,3 +64,13 @@ def test_layer_norm_survives_a_large_mean():
     x = (10_000 + np.arange(32, dtype=np.float32) % 4)[None]
     expected = (x - 10_001.5) / np.sqrt(1.25)
     np.testing.assert_allclose(compiled("layer_norm", x, axis=1, epsilon=0.0), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((1_000_003, 8), (0,)), ((2, 3_000_001), (1,)), ((700, 900, 9), (0, 1))]
+)
+def test_a_long_sum_of_equal_terms_keeps_its_precision(shape, axes):
+    mean = compiled(
+        "reduce", np.full(shape, 0.1, np.float32), kind="mean", axes=axes, keepdims=False
+    )
+    np.testing.assert_allclose(mean, 0.1, rtol=1e-5)

@@ -1,12 +1,8 @@
 """Plans one arena in which buffers share memory whenever their lifetimes allow."""
 
-from bisect import insort
+from bisect import bisect_left, insort
 
-ALIGNMENT = 64
-
-
-def aligned(size: int, alignment: int = ALIGNMENT) -> int:
-    return -(-size // alignment) * alignment
+from strop.kernel.layout import aligned
 
 
 class Arena:
@@ -27,4 +23,4 @@ class Arena:
         return offset
 
     def release(self, offset: int) -> None:
-        self._taken = [span for span in self._taken if span[0] != offset]
+        del self._taken[bisect_left(self._taken, (offset, 0))]

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from strop.artifact.memory import allocate_weights
 from strop.artifact.plan import Call, Plan, Program, Ref, TensorInfo
 from strop.artifact.runner import Runner
-from strop.build.arena import Arena, aligned
+from strop.build.arena import Arena
 from strop.build.unit import Unit
 from strop.graph.model import Value
 from strop.graph.partition import Partition, Step
 from strop.graph.task import Task
+from strop.kernel.layout import aligned
 from strop.kernel.stage import ITEM_BYTES, Tensor
 
 CODE_ALIGNMENT = 4096  # aarch64 addresses constants by page

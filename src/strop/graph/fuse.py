@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from math import prod
 
 from strop.graph.model import Graph, Node, Value
-from strop.graph.ops import OPERATORS
+from strop.graph.ops import OPERATORS, winograd
 
 MAX_GROUP_NODES = 24  # bounds the depth of expressions and the size of unrolled code
+MAX_VIEWS = 6  # in a row without a store: each reshape can double the size of an index
 Path = tuple[Node, ...]
 
 
@@ -36,7 +37,7 @@ def form_groups(graph: Graph, stored: set[Value]) -> list[Group]:
     consumers = graph.consumers()
     group_of: dict[Node, Group] = {}
     groups: list[Group] = []
-    view_depth: dict[Node, int] = {}
+    view_depth: dict[Node, int] = {}  # the views from each node to the next store or anchor
 
     def is_floating(node: Node) -> bool:
         return node not in group_of
@@ -52,20 +53,19 @@ def form_groups(graph: Graph, stored: set[Value]) -> list[Group]:
                     found |= destinations(reader.output, (*path, reader))
                 else:
                     found.add((group_of[reader], (*path, reader)))
-            elif _kind(reader) == "map" and prod(reader.output.shape) == prod(value.shape):
+            elif _kind(reader) == "map" and reader.output.shape == value.shape:
                 group = group_of[reader]
-                fits = reader.output.shape == value.shape
-                found.add((group, (*path, *group.paths[reader])) if fits else None)
+                found.add((group, (*path, *group.paths[reader])))
             else:
                 found.add(None)
         return found
 
     for node in reversed(graph.nodes):
         must_store = node.output in stored
+        depth = max((view_depth[reader] for reader in consumers[node.output]), default=0)
         if _kind(node) == "view" and not must_store:
-            depth = 1 + max((view_depth.get(n, 0) for n in consumers[node.output]), default=0)
-            if depth <= MAX_GROUP_NODES:
-                view_depth[node] = depth
+            if depth < MAX_VIEWS:
+                view_depth[node] = depth + 1
                 continue
             must_store = True
         found = set() if must_store else destinations(node.output, ())
@@ -75,6 +75,8 @@ def form_groups(graph: Graph, stored: set[Value]) -> list[Group]:
             groups.append(joined[0])
         group, path = joined
         group_of[node] = group
+        is_inner_map = _kind(node) == "map" and node is not group.sink
+        view_depth[node] = depth if is_inner_map else int(_kind(node) == "view")
         group.members.add(node)
         group.paths[node] = path
         if _kind(node) == "anchor":
@@ -106,9 +108,9 @@ def _is_depthwise(node: Node) -> bool:
 
 
 def _is_only_direct(node: Node) -> bool:
-    """A 3x3 convolution is better left free to use Winograd, which cannot run in bands."""
-    weights = node.inputs[1].shape
-    return weights[2:] != (3, 3) or min(weights[:2]) < 8 or max(node.attrs["strides"]) > 1
+    """A convolution that can use Winograd is left free to, since that cannot run in bands."""
+    weights = node.inputs[1]
+    return weights.data is None or not winograd.applies(weights.shape, node.attrs["strides"])
 
 
 def _extends(chain: list[Group], anchor: Node) -> bool:

@@ -18,8 +18,9 @@ def _average_stride(read: Load, layout: Layout, axis: Axis) -> float:
     """An average, since a reshaped or repeated operand does not move in even steps."""
     offset = layout.offset(read.at)
     start = dict.fromkeys(offset.axes, ZERO)
-    ends = [start, {**start, axis: as_index(axis.extent - 1)}]
-    first, last = (offset.substitute(end, lambda _: 0).offset for end in ends)
+    end = {**start, axis: as_index(axis.extent - 1)}
+    first = offset.substitute(start, lambda _: 0).offset
+    last = offset.substitute(end, lambda row: (row.extent - 1) * (axis in row.axes)).offset
     return abs(last - first) / max(axis.extent - 1, 1)
 
 

@@ -8,7 +8,7 @@ from strop.graph.fuse import form_regions
 from strop.graph.layouts import can_block, channel_blocks, preferred_order
 from strop.graph.model import Graph, Node, Value, make_node
 from strop.graph.ops import strassen
-from strop.graph.region import Region, describe_region
+from strop.graph.region import describe_region
 from strop.graph.task import Task
 from strop.kernel.index import as_index
 from strop.kernel.layout import Layout, in_order
@@ -111,22 +111,25 @@ def partition(graph: Graph, blocked: Collection[int] = ()) -> Partition:
     regions = form_regions(computing, {*graph.outputs.values(), *windows})
     grouped = {node for chain in regions for group in chain for node in group.members}
     views = {node.output: node for node in computing.nodes if node not in grouped}
-    tasks: dict[tuple[Region, tuple[Layout, ...]], Task] = {}
+    tasks: dict[str, Task] = {}
+    unblocked: dict[Value, Layout] = {}
     for chain in regions:
         region, operands, nodes = describe_region(chain, views)
         output = chain[-1].sink.output
         layouts = tuple(home(value).layout for value in operands)
         owner = windows[output][0] if output in windows else output
         if owner not in buffers:
-            order = preferred_order(region, layouts)
+            order = preferred_order(region, [unblocked.get(v) or home(v).layout for v in operands])
             buffers[owner] = Layout.staggered(in_order(order), owner.shape)
             if owner is output and can_block(order, owner.shape):
                 result.blockable.append(len(result.steps))
                 if len(result.steps) in blocked:
+                    unblocked[owner] = buffers[owner]
                     buffers[owner] = channel_blocks(owner.shape)
-        identity = region, (*layouts, home(output).layout)
+        layouts += (home(output).layout,)
+        identity = repr((region, layouts))  # as text, which tells -0.0 from 0.0
         if identity not in tasks:
-            tasks[identity] = Task(*identity)
+            tasks[identity] = Task(region, layouts)
         tasks[identity].count += 1
         layers = tuple(
             dict.fromkeys(name for node in nodes if node in grouped for name in node.layers)

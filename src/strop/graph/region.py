@@ -42,6 +42,12 @@ class Region:
     def anchors(self) -> list[Call]:
         return [call for call in self.calls if OPERATORS[call.op].kind == "anchor"]
 
+    def source_behind(self, number: int) -> Source:
+        """The source that an input comes from, by way of first inputs."""
+        while number >= 0:
+            number = self.calls[number].inputs[0]
+        return self.sources[-1 - number]
+
     def build(self, algorithm: str = DIRECT) -> tuple[list[Tensor], Tensor, list[str]]:
         """The operands, the output, and the algorithms that could have been asked for."""
         tensors = {-1 - n: _source_tensor(n, source) for n, source in enumerate(self.sources)}

@@ -75,19 +75,13 @@ class Task:
 
     @cached_property
     def title(self) -> str:
-        kernel = self.kernel()
-        main = [call.op for call in self.region.anchors] or [self.region.calls[-1].op]
-        first = self.region.anchors[0].inputs[0] if self.region.anchors else -1
-        while first >= 0:
-            first = self.region.calls[first].inputs[0]
-        sizes = [
-            _dimensions(self.region.sources[-1 - first].shape),
-            _dimensions(kernel.output.shape),
-        ]
-        weights = [t for t in kernel.operands if t.constant and len(t.shape) > 2]
-        is_one_conv = main == ["conv"] and weights
-        window = ["x".join(map(str, weights[0].shape[2:]))] if is_one_conv else []
-        return " ".join(["+".join(main), *window, " -> ".join(sizes)])
+        region = self.region
+        main = [call.op for call in region.anchors] or [region.calls[-1].op]
+        inputs = region.anchors[0].inputs if region.anchors else (-1,)
+        shapes = [region.source_behind(number).shape for number in inputs]
+        window = [_dimensions(shapes[1][2:])] if main == ["conv"] else []
+        sizes = f"{_dimensions(shapes[0])} -> {_dimensions(self.kernel().output.shape)}"
+        return " ".join(["+".join(main), *window, sizes])
 
     @cached_property
     def flops(self) -> int:

@@ -165,7 +165,7 @@ def neutral(name: str, dtype: str) -> Const:
 
 
 def walk(root: Expr) -> Iterator[Expr]:
-    """Every distinct node under `root`, parents before children and left to right."""
+    """Each node under `root` once, depth first and left to right."""
     seen: set[Expr] = set()
     pending = [root]
     while pending:

@@ -10,6 +10,11 @@ from strop.kernel.index import Index, combine, rejoin
 Splits = tuple[tuple[int, int], ...]
 
 
+def aligned(size: int, alignment: int = 64) -> int:
+    """`size` rounded up, by default to whole cache lines."""
+    return -(-size // alignment) * alignment
+
+
 def in_order(dims: Sequence[int]) -> Splits:
     return tuple((dim, 1) for dim in dims)
 

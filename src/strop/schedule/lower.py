@@ -8,7 +8,7 @@ from math import prod
 from strop.kernel.expr import const
 from strop.kernel.index import ZERO, Axis, Index, Inside, as_index, unflatten
 from strop.kernel.kernel import Kernel
-from strop.kernel.layout import Layout
+from strop.kernel.layout import Layout, aligned
 from strop.kernel.stage import ITEM_BYTES, Stage, Tensor, axes_of
 from strop.schedule.box import Area, Box, Demand, Span, whole_area
 from strop.schedule.loops import Bind, Comment, Function, Lowered, buffer_name
@@ -28,7 +28,6 @@ from strop.schedule.tile import Tile
 from strop.schedule.validate import match_stages, tile_start
 from strop.schedule.values import Context, Storage
 
-ALIGNMENT = 64
 SLACK_BYTES = 128  # a whole vector may be read from the last element on
 MAX_SCRATCH_BYTES = 1 << 32
 
@@ -52,7 +51,7 @@ def lower(kernel: Kernel, schedule: Schedule, lanes: int) -> Lowered:
 def _storage(tensor: Tensor, entry: StageSchedule, area: Area, lanes: int) -> Storage:
     extents = [span.extent for span in area]
     if entry.storage and extents[inner := entry.storage[-1][0]] > lanes // 2:
-        extents[inner] = -(-extents[inner] // lanes) * lanes  # so that vectors are aligned
+        extents[inner] = aligned(extents[inner], lanes)  # so that no vector straddles two lines
     # Packed weights are read in one stream, which gaps would only lengthen.
     layout = Layout(entry.storage, tuple(extents))
     if not tensor.constant:
@@ -63,7 +62,7 @@ def _storage(tensor: Tensor, entry: StageSchedule, area: Area, lanes: int) -> St
 
 
 def _bytes(tensor: Tensor, layout: Layout) -> int:
-    return -(-(layout.size * ITEM_BYTES[tensor.dtype] + SLACK_BYTES) // ALIGNMENT) * ALIGNMENT
+    return aligned(layout.size * ITEM_BYTES[tensor.dtype] + SLACK_BYTES)
 
 
 @dataclass(frozen=True)

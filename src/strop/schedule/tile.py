@@ -1,11 +1,12 @@
 """Lowers a register tile: its unrolled points, their accumulators, and the loops that sum."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from math import prod
 
-from strop.kernel.expr import neutral, op
+from strop.kernel.expr import Load, neutral, op
 from strop.kernel.index import ZERO, Axis, Inside, flatten
 from strop.kernel.stage import Slide, Stage, Tensor
 from strop.schedule.box import Box, Span
@@ -15,10 +16,21 @@ from strop.schedule.validate import is_reducing
 from strop.schedule.values import Context, Point
 
 LINE_FLOATS = 16
-INTERLEAVED = 6
+RUN = 256  # the most iterations of one loop in a long sum
+INTERLEAVED = 6  # points whose epilogues are written side by side
 CROWDED = 10  # with this many sums, loads that the compiler hoists push some out of registers
 Key = tuple[int, ...]
 Visit = Callable[[Box, Key, Axis | None], None]
+
+
+def _is_long_sum(stage: Stage) -> bool:
+    reduction = stage.reduction
+    if reduction is None or reduction.name != "add" or reduction.dtype != "float32":
+        return False
+    # The terms of a contraction differ in sign, so their rounding errors mostly cancel.
+    term = reduction.children[0]
+    is_contraction = len({child for child in term.children if isinstance(child, Load)}) == 2
+    return prod(axis.extent for axis in reduction.over) > (16384 if is_contraction else 1024)
 
 
 class Tile:
@@ -41,6 +53,7 @@ class Tile:
         self._summing: list[Axis] = []  # the open serial loops
         self._vector = 0  # which vector of its loop is being visited
         self._prefetched = False
+        self._is_long = _is_long_sum(stage)
 
     def write(self, box: Box) -> None:
         self.writer.forget_reads()
@@ -76,8 +89,13 @@ class Tile:
         start, extent, *_ = box.spans[name]
         is_keyed = not is_reducing(self.stage, loops[0])
         done = 0
+        if role == SERIAL and self._is_long and extent // tile > RUN:
+            run = tile * RUN
+            while extent // run > RUN:
+                run *= RUN
+            return self._walk(box, [Loop(name, run), *loops], key, lane, visit)
         if role == SERIAL and extent // tile > 1:
-            with self.writer.loop(name, extent // tile) as loop:
+            with self._subtotals(), self.writer.loop(name, extent // tile) as loop:
                 self._summing.append(loop.axis)
                 inner = box.with_span(name, Span(start + loop.axis * tile, tile))
                 self._walk(inner, rest, key, lane, visit)
@@ -93,6 +111,27 @@ class Tile:
             self._walk(
                 box.with_span(name, span), rest, (*key, offset) if is_keyed else key, lane, visit
             )
+
+    @contextmanager
+    def _subtotals(self) -> Iterator[None]:
+        """In a long sum each loop starts from zero. Adding small terms to a large total loses
+        their low bits, and a million equal ones would be out by a percent."""
+        if not self._is_long:
+            yield
+            return
+        totals, point = self.sums, Point(self.context, {}, None)
+        self.sums = {
+            key: [self.writer.declare("sum", v.dtype, v.lanes) for v in variables]
+            for key, variables in totals.items()
+        }
+        for variables in self.sums.values():
+            self._start(point, variables)
+        yield
+        for key, variables in totals.items():
+            for total, part in zip(variables, self.sums[key], strict=True):
+                both = map(self.writer.current, (total, part))
+                self.writer.assign(total, self._combine(*both))
+        self.sums = totals
 
     def _slide(self, row: Loop, taps: Loop) -> Slide | None:
         slide = self.stage.slides.get(row.axis)

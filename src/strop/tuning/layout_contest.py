@@ -9,8 +9,9 @@ from concurrent import futures
 
 from strop.artifact.file import Artifact
 from strop.device.failures import ProgramFailure
-from strop.errors import ToolchainError
+from strop.errors import ToolchainError, TuningError
 from strop.graph.partition import Partition, partition
+from strop.schedule.model import ScheduleError
 from strop.schedule.spaces import default_schedule
 from strop.tuning.job import Job
 from strop.tuning.layouts import best_mixture, layout_record, recorded_blocks
@@ -35,8 +36,11 @@ def choose_layouts(job: Job, referee: Referee, seconds: float) -> Job:
     contest = _Contest(job, referee, seconds)
     try:
         blocked, winner = contest.run(plain)
-    except (futures.TimeoutError, ProgramFailure, ToolchainError) as error:
-        _log.info("the default layouts stay, since no others could be timed: %r", error)
+    except futures.TimeoutError:
+        _log.info("the default layouts stay, since no others were built in time")
+        return job
+    except (ProgramFailure, ScheduleError, ToolchainError, TuningError) as error:
+        _log.warning("a build with other layouts was set aside: %s", error.summary)
         return job
     finally:
         referee.stand.free(_RIVAL)
@@ -64,8 +68,7 @@ class _Contest:
 
     def run(self, plain: Partition) -> tuple[Collection[int], tuple[Partition, Artifact] | None]:
         self._referee.restore()
-        if not (entrant := self._enter(plain, plain.blockable)):
-            return (), None
+        entrant = self._enter(plain, plain.blockable)
         times = self._referee.stand.profile([BASELINE, _RIVAL], self._timing_seconds)
         plain_seconds = _step_seconds(plain, times[BASELINE])
         blocked_seconds = _step_seconds(entrant[0], times[_RIVAL])
@@ -76,19 +79,19 @@ class _Contest:
             return (), None
         # The estimate took the better of two noisy times at each step, so it needs confirming.
         entrant = self._enter(plain, blocked)
-        return (blocked, entrant) if entrant and self._ratio() < _WORTHWHILE else ((), None)
+        return (blocked, entrant) if self._ratio() < _WORTHWHILE else ((), None)
 
-    def _enter(
-        self, plain: Partition, blocked: Collection[int]
-    ) -> tuple[Partition, Artifact] | None:
-        """Builds the model and leaves it on the stand, unless its answers are off."""
+    def _enter(self, plain: Partition, blocked: Collection[int]) -> tuple[Partition, Artifact]:
+        """Builds the model, checks it, and leaves it on the stand."""
         builder, parts = self._job.builder, partition(plain.graph, blocked)
         defaults = [default_schedule(t, builder.target, builder.threads) for t in parts.tasks]
         with worker_pool(build_workers()) as pool:
             patience = self._deadline - time.monotonic()
             list(pool.map(builder.candidate, parts.tasks, defaults, timeout=patience))
         artifact = builder.model(parts, {})
-        return (parts, artifact) if self._referee.admit(_RIVAL, artifact).acceptable else None
+        if not (errors := self._referee.admit(_RIVAL, artifact)).acceptable:
+            raise TuningError(f"its error is {errors.largest:.2g} of the largest output")
+        return parts, artifact
 
     def _ratio(self) -> float:
         stand = self._referee.stand

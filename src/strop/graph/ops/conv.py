@@ -23,7 +23,7 @@ def _algorithms(
 ) -> Sequence[str]:
     if groups > 1 or not w.constant or max(strides) > 1:
         return []
-    if w.shape[2:] == (3, 3) and min(w.shape[:2]) >= 8:
+    if winograd.applies(w.shape, strides):
         return list(winograd.TILES)
     is_pointwise = prod(w.shape[2:]) == 1 and not any(map(any, pads))
     pixels = x.size // x.shape[1]
@@ -121,11 +121,13 @@ def conv_transpose(
     first = [pads[d][0] // strides[d] for d in dims]
     cells = spatial_axes([(extents[d] + pads[d][0] - 1) // strides[d] + 1 - first[d] for d in dims])
     phases = spatial_axes(strides, "p")
-    taps = spatial_axes([-(-reach[d] // strides[d]) for d in dims], "k")
+    # Where the stride divides the dilation, the inputs between two taps need not be visited.
+    steps = [1 if dilations[d] % strides[d] else dilations[d] // strides[d] for d in dims]
+    taps = spatial_axes([-(-reach[d] // (strides[d] * steps[d])) for d in dims], "k")
 
     n, k = Axis("n", x.shape[0]), Axis("k", w.shape[0] // groups)
     channels, group, channel = _channel_axes(w.shape[1] * groups, groups)
-    offsets = [taps[d] * strides[d] + phases[d] for d in dims]
+    offsets = [taps[d] * steps[d] * strides[d] + phases[d] for d in dims]
     source = group * k.extent + k
     weight = w[source, channel - group * w.shape[1], *(offsets[d] // dilations[d] for d in dims)]
     for d in dims:
@@ -134,7 +136,7 @@ def conv_transpose(
     weight_axes = (*phases, *taps, k, *channels)
     weights = stage("weights", weight_axes, weight, is_copy=True)
 
-    reads = [cells[d] + first[d] - taps[d] for d in dims]
+    reads = [cells[d] + first[d] - taps[d] * steps[d] for d in dims]
     product = bordered(x, 0, reads)[n, source, *reads] * weights[weight_axes]
     value = _with_bias(total(product, (*taps, k)), bias, channel)
     at = [(cells[d] + first[d]) * strides[d] + phases[d] - pads[d][0] for d in dims]

@@ -11,7 +11,7 @@ from strop.graph.ops.elementwise import broadcast
 from strop.graph.ops.registry import operator, require
 from strop.kernel.expr import Expr, branch, const
 from strop.kernel.index import Index, Lookup, flatten, unflatten
-from strop.kernel.stage import Tensor, axes_of, formula, stage
+from strop.kernel.stage import Tensor, axes_of, copy, formula, stage
 
 Shape = tuple[int, ...]
 
@@ -107,5 +107,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     require(axis < len(x.shape), f"the input has no axis {axis}")
     axes = axes_of((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     end = axis + len(indices.shape)
+    if x.formula:  # a view may ignore the axis, and the check on its index would go with it
+        x = copy("rows", x)
     row = Lookup(indices[axes[axis:end]], x.shape[axis])
     return stage("gather", axes, x[(*axes[:axis], row, *axes[end:])])

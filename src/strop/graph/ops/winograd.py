@@ -20,6 +20,11 @@ TILES = {"winograd2": 2, "winograd4": 4, "winograd6": 6}
 _POINTS = {2: (1.0,), 4: (0.625, 1.5), 6: (0.5, 1.0, 2.0)}
 
 
+def applies(weights: Ints, strides: Ints) -> bool:
+    """With few channels, the transforms cost more than the products save."""
+    return weights[2:] == (3, 3) and max(strides) == 1 and min(weights[:2]) >= 8
+
+
 def _weighted(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
     """A sum of products with zeros dropped and ones folded. A bare term goes first, so that
     each of the others is one fused multiply-add."""

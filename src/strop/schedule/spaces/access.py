@@ -56,6 +56,8 @@ def lane_stride(offset: Index, axis: Axis, lanes: int) -> int | None:
     """The distance between the lanes of an aligned vector along `axis`, if it is even."""
     if axis not in offset.axes:
         return 0
+    if any(axis in lookup.axes for lookup in offset.lookups()):
+        return None
     lane, vector = Axis("lane", min(lanes, axis.extent)), Axis("vector", -(-axis.extent // lanes))
     return offset.substitute({axis: vector * lanes + lane}).stride(lane)
 
@@ -80,4 +82,5 @@ def case_axes(draft: Draft, tensor: Tensor) -> list[Axis]:
         for node in walk(part.value)
         if isinstance(node, Branch) and node.condition.stop == node.condition.start + 1
     }
-    return [a for a in stage.axes if a.extent <= MOST_CASES and as_index(a) in tested - {ZERO}]
+    cases = [a for a in stage.axes if a.extent <= MOST_CASES and as_index(a) in tested - {ZERO}]
+    return cases[-2:]  # padding can look like cases too, on any number of axes

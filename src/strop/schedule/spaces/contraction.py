@@ -95,11 +95,10 @@ def contraction_loops(
     """The loops, whether to prefetch, and the site of the copies that are left to place."""
     slide = parts.rows and draft.kernel.stages[tensor].slides.get(parts.rows[-1].name)
     # With one vector of columns, every product needs a broadcast unless neighbours share theirs.
-    is_starved = slide and slide.stride == 1 and parts.column.extent <= draft.target.lanes
-    if is_starved and draft.ask(f"{tensor.name}.slides", (True, False)):
-        assert slide
-        if slide.tap.extent <= MOST_TAPS:
-            along_row = replace(parts, batch=(*parts.batch, *parts.rows[:-1]), rows=parts.rows[-1:])
+    is_starved = parts.column.extent <= draft.target.lanes
+    if is_starved and slide and slide.stride == 1 and slide.tap.extent <= MOST_TAPS:
+        along_row = replace(parts, batch=(*parts.batch, *parts.rows[:-1]), rows=parts.rows[-1:])
+        if draft.ask(f"{tensor.name}.slides", (True, False)):
             return _Space(draft, tensor, along_row, site, slide.tap).loops(copies)
     return _Space(draft, tensor, parts, site).loops(copies)
 

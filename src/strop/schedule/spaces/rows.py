@@ -13,6 +13,8 @@ from strop.schedule.spaces.contraction import as_contraction
 from strop.schedule.spaces.draft import Draft, Site, nearest_first, parallel_loops
 from strop.schedule.spaces.stages import schedule_stage
 
+LONGEST_ROW = 1 << 20  # no cache holds longer ones, and each thread would need room for a block
+
 
 def _shared_axes(draft: Draft) -> list[Axis]:
     stages = [draft.kernel.stages[tensor] for tensor in draft.working]
@@ -21,7 +23,9 @@ def _shared_axes(draft: Draft) -> list[Axis]:
 
 
 def applies(draft: Draft) -> bool:
-    return len(draft.working) > 1 and bool(_shared_axes(draft))
+    rows = prod(axis.extent for axis in _shared_axes(draft))
+    longest = max((tensor.size for tensor in draft.working), default=0) // rows
+    return len(draft.working) > 1 and rows > 1 and longest <= LONGEST_ROW
 
 
 def schedule(draft: Draft) -> None:
