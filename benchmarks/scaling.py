@@ -100,7 +100,7 @@ def main() -> None:
     options = harness.parser(__file__, __doc__)
     options.add_argument("--only", nargs="+", choices=parts, default=parts)
     options.add_argument("--layers", type=int, default=20, help="of the short chain; default: 20")
-    options.add_argument("--budget", type=float, default=30, help="seconds on LeNet; default: 30")
+    options.add_argument("--budget", type=float, default=120, help="seconds on LeNet; default: 120")
     args = options.parse_args()
     harness.set_up(args.work)
     (args.work / "scaling").mkdir(exist_ok=True)
