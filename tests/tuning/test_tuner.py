@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import time
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import strop
 from strop.build.builder import Builder
 from strop.errors import ToolchainError, TuningError
 from strop.schedule.spaces import default_schedule, plain_schedule
-from strop.tuning import finish, measurer, probes, rival
+from strop.tuning import finish, measurer, probes, rival, tuner
 from strop.tuning.records import Outcome, Records, canonical
 from strop.tuning.task_search import Trial
 
@@ -218,3 +219,17 @@ def test_a_fast_record_that_does_not_fit_cannot_spoil_a_tuning_run(where, verdic
         records.add([dataclasses.replace(verdict, schedule=broken, outcome=Outcome.OK, ratio=0.1)])
     assert_right(tune(where, trials=1))
     assert "does not fit" in caplog.text and "set aside" not in caplog.text
+
+
+def test_a_budget_too_short_for_the_records_leaves_their_verdict(
+    where, flattered, monkeypatch, caplog
+):
+    assert tune(where).artifact.about["summary"]["tasks_improved"]
+    before, candidate = rows(where), Builder.candidate
+    monkeypatch.setattr(Builder, "candidate", lambda *args: time.sleep(0.2) or candidate(*args))
+    monkeypatch.setattr(tuner, "_GRACE", 0)
+    built = tune(where, budget=0.001)
+    assert built.artifact.about["summary"]["tasks_improved"] == 0
+    assert "too short to use the records" in caplog.text
+    assert rows(where) == before
+    assert_right(built)

@@ -92,6 +92,9 @@ class Finish:
         for lineup in self._fallbacks(chosen):
             if entered := self._enter(_TUNED, lineup):
                 return self._race(lineup, *entered)
+        return self.untuned()
+
+    def untuned(self) -> Verdict:
         untuned, errors = self._referee.baseline, self._referee.baseline_errors()
         # With the budget spent and nothing to decide, a slow model is not run again to time it.
         seconds = self._stand.run_seconds[BASELINE]

@@ -5,14 +5,12 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from strop.artifact.file import Artifact
 from strop.device.failures import ProgramFailure
-from strop.errors import ToolchainError, TuningError
-from strop.graph.task import Task
-from strop.schedule.model import ScheduleError
+from strop.errors import TuningError
 from strop.tuning.finish import (
     MOST_FINALISTS,
     Allowance,
@@ -20,8 +18,6 @@ from strop.tuning.finish import (
     Verdict,
     allowance,
     build,
-    finalists,
-    lineups_of,
 )
 from strop.tuning.job import Job, Request, open_job
 from strop.tuning.layout_contest import choose_layouts
@@ -31,13 +27,14 @@ from strop.tuning.probes import check_chain
 from strop.tuning.progress import Progress
 from strop.tuning.records import Outcome, Record
 from strop.tuning.referee import BASELINE, Referee
+from strop.tuning.resume import compile_leaders, resumed_search
 from strop.tuning.rival import RivalError, is_installed
 from strop.tuning.search import Search
-from strop.tuning.space import task_space
 from strop.tuning.standings import undisturbed
 from strop.tuning.trials import TrialLoop
 
-_LESSONS = 3000  # records of other models that the cost model starts from
+_NO_TIME = Allowance(finalists=0, build_seconds=0, profile_seconds=0, race_seconds=0)
+_GRACE = 2.0  # seconds past the budget in which recorded schedules may still be compiled
 _TRIAL_SECONDS = 0.2  # for sizing the finish when there is no budget
 _GLANCE_SECONDS = 0.2
 _LAYOUT_SHARE, _LEAST_LAYOUT_SECONDS = 0.125, 5.0
@@ -62,21 +59,14 @@ def tune(request: Request, options: Options, progress: Progress) -> Artifact:
         progress.phase = "checking the untuned model"
         _consult_onnxruntime(referee, stack, options, progress)
         job = _with_best_layouts(job, referee, options, progress)
-        search = _start_search(job, options)
+        search = resumed_search(job, options)
         try:
-            allowed = _plan_finish(job, search, referee, options, progress, load_seconds)
-            progress.phase = "searching"
-            loop = TrialLoop(job, search, options, progress)
-            ended_by = loop.run(progress.started + (options.budget or math.inf) - allowed.seconds)
-            verdict = job.connection.persistently(
-                Finish(job, search, referee, allowed, progress).run
-            )
+            verdict, ended_by = _search(job, search, referee, options, progress, load_seconds)
         except ProgramFailure as failure:
             raise TuningError(
                 f"the whole model failed while it was being timed: {failure.summary}",
                 f"Every result so far is kept in {job.records.path}.",
             ) from failure
-        job.records.add(list(_verdict_records(loop, search, verdict)))
         summary = _summary(job, search, verdict, progress, ended_by)
     about = {**verdict.artifact.about, "summary": summary}
     return dataclasses.replace(verdict.artifact, about=about)
@@ -110,33 +100,27 @@ def _with_best_layouts(job: Job, referee: Referee, options: Options, progress: P
     return job.connection.persistently(lambda: choose_layouts(job, referee, seconds))
 
 
-def _start_search(job: Job, options: Options) -> Search:
-    target, setting = job.connection.target, job.setting
-    search = Search(
-        job.partition.tasks,
-        lambda task: task_space(task, target, setting.threads),
-        seed=options.seed,
-        early_stopping=options.early_stopping,
-    )
-    search.learn_from(job.records.recent(setting, _LESSONS))
-    for task in search.tasks:
-        search.resume(task, job.records.of_task(task.key, setting))
-        _drop_misfits(job, search, task)
-    return search
-
-
-def _drop_misfits(job: Job, search: Search, task: Task) -> None:
-    """One recorded schedule that cannot be lowered would spoil every model that it entered."""
-    sound = set()
-    while unchecked := [
-        t for t in finalists(search.of[task.key])[:MOST_FINALISTS] if t not in sound
-    ]:
-        try:
-            job.builder.check(task, unchecked[0].candidate.schedule)
-            sound.add(unchecked[0])
-        except ScheduleError as error:
-            _log.warning("a record for %s does not fit: %s", task.title, error.summary)
-            search.observe(task, unchecked[0].candidate, None)
+def _search(
+    job: Job,
+    search: Search,
+    referee: Referee,
+    options: Options,
+    progress: Progress,
+    load_seconds: float,
+) -> tuple[Verdict, str]:
+    """The finished model, and what ended the search."""
+    if not compile_leaders(job, search, 1, progress.started + (options.budget or 600) + _GRACE):
+        # No verdict is recorded: it would displace the better one of an earlier run.
+        _log.warning("the budget was too short to use the records; `strop compile` builds them")
+        finish = Finish(job, search, referee, _NO_TIME, progress)
+        return job.connection.persistently(finish.untuned), "budget"
+    allowed = _plan_finish(job, search, referee, options, progress, load_seconds)
+    progress.phase = "searching"
+    loop = TrialLoop(job, search, options, progress)
+    ended_by = loop.run(progress.started + (options.budget or math.inf) - allowed.seconds)
+    verdict = job.connection.persistently(Finish(job, search, referee, allowed, progress).run)
+    job.records.add(list(_verdict_records(loop, search, verdict)))
+    return verdict, ended_by
 
 
 def _plan_finish(
@@ -149,26 +133,21 @@ def _plan_finish(
 ) -> Allowance:
     """Profile the untuned model, and work out how much time to keep back for the finish."""
     if progress.elapsed > (options.budget or math.inf):
-        return Allowance(finalists=0, build_seconds=0, profile_seconds=0, race_seconds=0)
+        return _NO_TIME
     search.seconds |= job.connection.persistently(lambda: _task_seconds(referee))
     budget = _nominal_budget(options)
-    build_seconds = load_seconds + _rehearse(job, search, progress.started + budget / 3)
+    is_ready = compile_leaders(job, search, MOST_FINALISTS, progress.started + budget / 3)
+    build_seconds = load_seconds + _link_seconds(job)
     latency = sum(search.seconds.values())
     allowed = allowance(budget, build_seconds, latency, job.partition.weight_bytes)
+    if not is_ready:
+        allowed = dataclasses.replace(allowed, finalists=min(allowed.finalists, 1))
     _log.info("for the finish: %s", allowed)
     return allowed
 
 
-def _rehearse(job: Job, search: Search, give_up: float) -> float:
-    """The seconds that a finalist's build will take, when its kernels are already compiled.
-
-    The builder keeps the kernels of this run's candidates. Those of earlier runs' leaders are
-    compiled now, so that the finish holds no surprise.
-    """
-    for place, lineup in enumerate(lineups_of(search, MOST_FINALISTS)):
-        if place == 0 or time.monotonic() < give_up:
-            with suppress(ScheduleError, ToolchainError):  # The finish reports it.
-                build(job, lineup)
+def _link_seconds(job: Job) -> float:
+    """What a finalist's build will take, since its kernels will be compiled already."""
     start = time.monotonic()
     build(job, {})
     return time.monotonic() - start

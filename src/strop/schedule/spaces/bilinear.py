@@ -25,6 +25,7 @@ from strop.target.cpu import Target
 
 STREAM_BYTES_PER_CYCLE = 5  # what one core gets of weights that no cache holds
 TRANSFORM_CYCLES = 3.0  # for each vector that is spread or gathered
+MOST_IN_ONE_PASS = 48  # a padded 8x8 tile in one pass has taken the C compiler over 30 s
 # These round more coarsely or take more memory, so only a measurement may choose them.
 NEVER_DEFAULT = ("winograd6", strassen.NAME)
 
@@ -98,8 +99,9 @@ def _schedule_spread(draft: Draft, stages: dict[str, Tensor], site: Site) -> Non
 def _schedule_transform(draft: Draft, tensor: Tensor, halfway: Tensor | None, site: Site) -> None:
     """A separable transform runs in registers if they hold a tile, else in two passes."""
     if halfway:
-        fits = prod(halfway.shape[1:3]) <= draft.target.registers
-        if draft.ask(f"{tensor.name}.one_pass", (fits, not fits)):
+        size = prod(halfway.shape[1:3])
+        fits = size <= draft.target.registers
+        if size <= MOST_IN_ONE_PASS and draft.ask(f"{tensor.name}.one_pass", (fits, not fits)):
             draft.inline(halfway)
         else:
             schedule_stage(draft, halfway, site.guest_of(tensor))
