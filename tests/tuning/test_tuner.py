@@ -224,8 +224,9 @@ def test_a_fast_record_that_does_not_fit_cannot_spoil_a_tuning_run(where, verdic
 def test_a_budget_too_short_for_the_records_leaves_their_verdict(
     where, flattered, monkeypatch, caplog
 ):
-    assert tune(where).artifact.about["summary"]["tasks_improved"]
+    tune(where)
     before, candidate = rows(where), Builder.candidate
+    assert Outcome.CHOSEN in {record.outcome for record in before}
     monkeypatch.setattr(Builder, "candidate", lambda *args: time.sleep(0.2) or candidate(*args))
     monkeypatch.setattr(tuner, "_GRACE", 0)
     built = tune(where, budget=0.001)
