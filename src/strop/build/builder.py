@@ -21,6 +21,10 @@ RECENT_UNITS = 1024
 MOST_COMPILERS = 8  # lowering holds the interpreter lock, and cannot feed more
 
 
+def build_workers() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 class Builder:
     def __init__(self, target: Target, threads: int, cc: str | None = None) -> None:
         self.target, self.threads = target, threads
@@ -67,7 +71,7 @@ class Builder:
             task: schedules.get(task.key) or default_schedule(task, self.target, self.threads)
             for task in partition.tasks
         }
-        with worker_pool(min(os.cpu_count() or 1, MOST_COMPILERS)) as pool:
+        with worker_pool(min(build_workers(), MOST_COMPILERS)) as pool:
             built = pool.map(lambda task: self._unit(task, chosen[task]), chosen)
             units = dict(zip(chosen, built, strict=True))
         about = {

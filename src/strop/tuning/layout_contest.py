@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from concurrent import futures
 
 from strop.artifact.file import Artifact
+from strop.build.builder import build_workers
 from strop.device.failures import ProgramFailure
 from strop.errors import ToolchainError, TuningError
 from strop.graph.partition import Partition, partition
@@ -15,7 +16,6 @@ from strop.schedule.model import ScheduleError
 from strop.schedule.spaces import default_schedule
 from strop.tuning.job import Job
 from strop.tuning.layouts import best_mixture, layout_record, recorded_blocks
-from strop.tuning.measurer import build_workers
 from strop.tuning.referee import BASELINE, Referee
 from strop.tuning.stand import rotated, rounds
 from strop.tuning.standings import undisturbed

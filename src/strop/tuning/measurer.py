@@ -5,7 +5,6 @@ task's default, the anchor, and it is the ratio to the anchor that counts.
 """
 
 import math
-import os
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from concurrent import futures
 from dataclasses import dataclass
 
 from strop.artifact.plan import Program
-from strop.build.builder import Builder
+from strop.build.builder import Builder, build_workers
 from strop.device.failures import ProgramFailure, ProgramHung
 from strop.errors import StropError, ToolchainError
 from strop.graph.task import Task
@@ -62,10 +61,6 @@ class _Anchor:
     first_run: float
     seconds: float
     fault: Measurement | None  # a default that is too inexact can still mark the time
-
-
-def build_workers() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 class Measurer:

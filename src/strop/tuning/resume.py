@@ -4,11 +4,11 @@ import logging
 import time
 from concurrent import futures
 
+from strop.build.builder import build_workers
 from strop.errors import ToolchainError
 from strop.schedule.model import ScheduleError
 from strop.tuning.finish import finalists
 from strop.tuning.job import Job
-from strop.tuning.measurer import build_workers
 from strop.tuning.options import Options
 from strop.tuning.search import Search
 from strop.tuning.space import task_space

@@ -6,10 +6,11 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from strop.build.builder import build_workers
 from strop.errors import TuningError
 from strop.graph.task import Task
 from strop.tuning.job import Job
-from strop.tuning.measurer import AnchorFailed, Measurement, Measurer, OutOfTime, build_workers
+from strop.tuning.measurer import AnchorFailed, Measurement, Measurer, OutOfTime
 from strop.tuning.options import Options
 from strop.tuning.progress import Progress, TaskProgress
 from strop.tuning.records import Outcome, Record, canonical
